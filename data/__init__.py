@@ -1,0 +1,1 @@
+"""Turn text and code into token files, and token files into batches."""

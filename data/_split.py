@@ -1,0 +1,78 @@
+"""Decide which text is for training and which for validation."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from _errors import require
+
+Document = Iterable[str]  # its text in blocks; can be read more than once
+Reader = Callable[[Counter[str]], Iterator[Document]]  # counts what it skips, by reason
+Part = tuple[str, Iterable[str]]  # a split's name, and text for it
+
+
+@dataclass
+class Plan:
+    """Each pass fills one split, or both; it can end early when the split it is named for is full."""
+
+    passes: dict[str, Callable[[Counter[str]], Iterable[Part]]]
+    single: bool = False  # one text, which needs no end-of-text token
+
+
+def given(train: Reader, val: Reader) -> Plan:
+    """For a corpus that has its own validation split."""
+    return Plan(
+        {
+            "train": lambda skipped: (("train", document) for document in train(skipped)),
+            "val": lambda skipped: (("val", document) for document in val(skipped)),
+        }
+    )
+
+
+def divide(read: Reader, fraction: float) -> Plan:
+    """Split by a hash of each document, so that its side depends on neither its order nor its name."""
+    seen: Counter[str] = Counter()
+    low, high, count = 1.0, 0.0, 0
+    for document in read(seen):  # ends as soon as both sides have a document
+        low, high, count = min(low, lot := draw(document)), max(high, lot), count + 1
+        if low <= fraction < high:
+            break
+    require(count, f"found no text to prepare (skipped: {tally(seen)}); check the paths and flags")
+    if count == 1:
+        return by_position(document, fraction, seen)
+    require(low < high, f"all {count} documents are the same, so none can be held out; give just one")
+
+    def side(document: Document) -> str:  # among few documents, each side still gets one
+        return "val" if (lot := draw(document)) <= max(fraction, low) and lot != last else "train"
+
+    last = high if high <= fraction else None
+    return Plan({"train": lambda skipped: ((side(document), document) for document in read(skipped))})
+
+
+def draw(document: Document) -> float:
+    """A number in [0, 1) that depends on the document's first block alone."""
+    return int.from_bytes(hashlib.sha256(next(iter(document)).encode()).digest()[:6]) / 2**48
+
+
+def by_position(document: Document, fraction: float, seen: Counter[str]) -> Plan:
+    length = sum(map(len, document))
+    cut = int(length * (1 - fraction))
+    require(0 < cut < length, f"{length} characters are too few for --val_fraction={fraction}; give more")
+
+    def between(start: int, stop: int) -> Iterator[str]:
+        at = 0
+        for block in document:
+            yield block[max(start - at, 0) : stop - at]
+            if (at := at + len(block)) >= stop:
+                break
+
+    def train(skipped: Counter[str]) -> Iterator[Part]:
+        skipped.update(seen)
+        yield "train", between(0, cut)
+
+    return Plan({"train": train, "val": lambda _: [("val", between(cut, length))]}, single=True)
+
+
+def tally(skipped: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in skipped.most_common()) or "nothing"
