@@ -1,5 +1,6 @@
 """Tell source code that people wrote from everything else in a tree."""
 
+import contextlib
 import hashlib
 import io
 import re
@@ -63,28 +64,33 @@ def read_files(paths: Iterable[Path], encoding: str, skipped: Counter[str]) -> I
             raw = path.read_bytes()
             try:
                 yield raw.decode(marked_encoding(raw) or declared_encoding(raw) or encoding)
-            except (UnicodeError, LookupError, SyntaxError):
+            except (UnicodeError, LookupError):
                 skipped["binary" if b"\0" in raw else f"not {encoding} (see --encoding)"] += 1
 
 
 def declared_encoding(raw: bytes) -> str | None:
     """That of a coding line. Python's own reader settles its spellings, such as latin-1-unix."""
     for line in raw[:1024].splitlines()[:2]:
-        if match := re.match(rb"[ \t\f]*[#/;*-].*?(coding[:=][ \t]*[-\w.]+)", line):
-            return tokenize.detect_encoding(io.BytesIO(b"# " + match[1]).readline)[0]
+        if match := re.match(rb"(?:\s*#|.*-\*-).*?(coding[:=][ \t]*[-\w.]+)", line):
+            with contextlib.suppress(SyntaxError):  # a comment that only looks like one
+                return tokenize.detect_encoding(io.BytesIO(b"# " + match[1]).readline)[0]
     return None
 
 
 def keep_written(texts: Iterable[str], skipped: Counter[str]) -> Iterator[Document]:
     seen = set()
     for text in texts:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = unix_lines(text)
         digest = hashlib.sha256(text.encode()).digest()[:16]
         if reason := flaw(text) or ("duplicate" if digest in seen else ""):
             skipped[reason] += 1
         else:
             seen.add(digest)
             yield (text,)
+
+
+def unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def flaw(text: str) -> str:

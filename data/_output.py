@@ -16,6 +16,7 @@ from data._tokenizers import Tokenizer
 
 FILES = ("meta.json", "val.bin", "train.bin")  # in the order they appear: nothing opens without the last
 SCRATCH = ".preparing-"
+DOWNLOADS = ".nanocope-downloads"  # kept after a failure, for the next run to continue
 
 
 @contextlib.contextmanager
@@ -38,6 +39,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
                 (folder / name).unlink(missing_ok=True)
             for name in FILES:
                 os.replace(Path(scratch, name), folder / name)
+        shutil.rmtree(folder / DOWNLOADS, ignore_errors=True)
     finally:
         if new and not any(folder.iterdir()):
             folder.rmdir()

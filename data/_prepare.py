@@ -14,10 +14,9 @@ import numpy as np
 from tqdm import tqdm
 
 from _errors import UserError, require
-from data._loader import SPLITS
 from data._output import staged, write
 from data._split import Part, Plan, tally
-from data._tokenizers import PIECE, Tokenizer, characters, code_points, named, pieces
+from data._tokenizers import PIECE, Characters, Tokenizer, code_points, named, pieces
 
 Chunk = tuple[str, np.ndarray]  # a split's name, and ids for it
 Batch = list[tuple[str, str | None]]  # a split's name, and a piece of text or None for end-of-text
@@ -29,8 +28,8 @@ class Config:
     paths: list[str] = field(default_factory=list)  # files, folders and globs
     out_dir: str = ""  # the folder for train.bin, val.bin and meta.json; required
     tokenizer: str = "gpt2"  # char, byte, or any tiktoken encoding
-    val_fraction: float | None = None  # the share held out; 0.1 unless the source has its own
-    max_tokens: int | None = None  # the most tokens in each split; all of them by default
+    val_fraction: float | None = None  # the share held out; auto is 0.1, or what the source has
+    max_tokens: int | None = None  # the most training tokens, with val in proportion; auto takes all
     encoding: str = "utf-8"  # of files that do not declare theirs
     overwrite: bool = False  # replace the prepared data in out_dir
 
@@ -50,17 +49,22 @@ class Config:
     def folder(self) -> Path:
         return Path(self.out_dir).expanduser()
 
+    @property
+    def limit(self) -> int:
+        return self.max_tokens or sys.maxsize
+
 
 def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
-    limit = config.max_tokens or sys.maxsize
     with staged(config.folder, config.overwrite) as scratch:
         tokenizer = None if config.tokenizer == "char" else named(config.tokenizer)
         if tokenizer:
             tokenizer.load()  # before a long download, and before the threads all ask for it
         plan = make_plan()
-        tokenizer = tokenizer or alphabet(plan, limit)
+        tokenizer = tokenizer or alphabet(plan, config.limit)
         skipped: Counter[str] = Counter()
-        chunks = tokenize(plan, tokenizer.encode_piece, tokenizer.eot, limit, skipped)
+        # Text past max_tokens is encoded and dropped, and may hold characters that the rest lacks.
+        encode = tokenizer.look_up if isinstance(tokenizer, Characters) else tokenizer.encode_piece
+        chunks = tokenize(plan, encode, tokenizer.eot, config.limit, skipped)
         summary = store(scratch, tokenizer, chunks)
     print(f"{config.folder}: {summary}\nskipped: {tally(skipped)}")
 
@@ -92,13 +96,13 @@ def alphabet(plan: Plan, limit: int) -> Tokenizer:
     seen = np.zeros(NO_CHARACTER + 1, bool)
     for _, points in tokenize(plan, code_points, NO_CHARACTER, limit, Counter()):
         seen[points] = True
-    return characters("".join(map(chr, np.flatnonzero(seen[:-1]))), eot=not plan.single)
+    return Characters("".join(map(chr, np.flatnonzero(seen[:-1]))), eot=not plan.single)
 
 
 def tokenize(
     plan: Plan, encode: Callable[[str], np.ndarray], eot: int | None, limit: int, skipped: Counter[str]
 ) -> Iterator[Chunk]:
-    """The plan's ids, in order, up to `limit` for each split."""
+    """The plan's ids, in order, up to `limit` of them for training."""
     end = np.array([eot or 0], np.uint32)
 
     def work(batch: Batch) -> list[Chunk]:
@@ -107,15 +111,18 @@ def tokenize(
             ids.setdefault(split, []).append(end if piece is None else encode(piece))
         return [(split, np.concatenate(arrays)) for split, arrays in ids.items()]
 
-    room = dict.fromkeys(SPLITS, limit)
-    for name, parts in plan.passes.items():
-        for split, ids in itertools.chain.from_iterable(
-            in_threads(work, batches(parts(skipped), plan.single))
-        ):
+    room = {"train": limit, "val": max(1, round(limit * plan.fraction / (1 - plan.fraction)))}
+
+    def wanted(split: str, document: Iterable[str]) -> Part:
+        return split, itertools.takewhile(lambda _: room[split], document)
+
+    for splits, parts in plan.passes.items():
+        jobs = batches(itertools.starmap(wanted, parts(skipped)), plan.single)
+        for split, ids in itertools.chain.from_iterable(in_threads(work, jobs)):
             if len(ids := ids[: room[split]]):
                 room[split] -= len(ids)
                 yield split, ids
-            if not room[name] and ("val" in plan.passes or room["val"] < limit):
+            if not any(room[name] for name in splits):
                 break
 
 
@@ -129,7 +136,7 @@ def batches(parts: Iterable[Part], single: bool) -> Iterator[Batch]:
                 yield batch
                 batch, size = [], 0
             batch.append((split, piece))
-            size += len(piece)
+            size += len(piece) + 1
         if not single:
             batch.append((split, None))
     yield batch

@@ -1,12 +1,14 @@
 """Decide which text is for training and which for validation."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from _errors import require
 
+BLOCK = 1 << 20  # characters read at once
 Document = Iterable[str]  # its text in blocks; can be read more than once
 Reader = Callable[[Counter[str]], Iterator[Document]]  # counts what it skips, by reason
 Part = tuple[str, Iterable[str]]  # a split's name, and text for it
@@ -14,18 +16,17 @@ Part = tuple[str, Iterable[str]]  # a split's name, and text for it
 
 @dataclass
 class Plan:
-    """Each pass fills one split, or both; it can end early when the split it is named for is full."""
-
-    passes: dict[str, Callable[[Counter[str]], Iterable[Part]]]
+    passes: dict[tuple[str, ...], Callable[[Counter[str]], Iterable[Part]]]  # by the splits that each fills
+    fraction: float = 0.5  # val's share when the tokens are limited
     single: bool = False  # one text, which needs no end-of-text token
 
 
-def given(train: Reader, val: Reader) -> Plan:
+def given(train: Callable[[], Iterable[str]], val: Callable[[], Iterable[str]]) -> Plan:
     """For a corpus that has its own validation split."""
     return Plan(
         {
-            "train": lambda skipped: (("train", document) for document in train(skipped)),
-            "val": lambda skipped: (("val", document) for document in val(skipped)),
+            ("train",): lambda _: (("train", [text]) for text in train()),
+            ("val",): lambda _: (("val", [text]) for text in val()),
         }
     )
 
@@ -41,18 +42,23 @@ def divide(read: Reader, fraction: float) -> Plan:
     require(count, f"found no text to prepare (skipped: {tally(seen)}); check the paths and flags")
     if count == 1:
         return by_position(document, fraction, seen)
-    require(low < high, f"all {count} documents are the same, so none can be held out; give just one")
+    require(
+        low < high, f"all {count} documents begin with the same text, so none can be held out; give just one"
+    )
 
-    def side(document: Document) -> str:  # among few documents, each side still gets one
-        return "val" if (lot := draw(document)) <= max(fraction, low) and lot != last else "train"
+    # If all fell on one side, the line moves just far enough to give the other side a document.
+    line = min(max(fraction, low), math.nextafter(high, 0))
 
-    last = high if high <= fraction else None
-    return Plan({"train": lambda skipped: ((side(document), document) for document in read(skipped))})
+    def parts(skipped: Counter[str]) -> Iterator[Part]:
+        return (("val" if draw(document) <= line else "train", document) for document in read(skipped))
+
+    return Plan({("train", "val"): parts}, fraction)
 
 
 def draw(document: Document) -> float:
     """A number in [0, 1) that depends on the document's first block alone."""
-    return int.from_bytes(hashlib.sha256(next(iter(document)).encode()).digest()[:6]) / 2**48
+    head = next(iter(document))[:BLOCK]
+    return int.from_bytes(hashlib.sha256(head.encode()).digest()[:6]) / 2**48
 
 
 def by_position(document: Document, fraction: float, seen: Counter[str]) -> Plan:
@@ -71,7 +77,9 @@ def by_position(document: Document, fraction: float, seen: Counter[str]) -> Plan
         skipped.update(seen)
         yield "train", between(0, cut)
 
-    return Plan({"train": train, "val": lambda _: [("val", between(cut, length))]}, single=True)
+    return Plan(
+        {("train",): train, ("val",): lambda _: [("val", between(cut, length))]}, fraction, single=True
+    )
 
 
 def tally(skipped: Counter[str]) -> str:

@@ -3,16 +3,12 @@
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import regex
 
-from _errors import UserError, require
-from data._download import hub
-
-if TYPE_CHECKING:
-    import tiktoken
+from _errors import UserError
 
 EOT = "<|endoftext|>"
 PIECE = 1 << 17  # characters encoded at once; tiktoken panics on a run of a million spaces
@@ -59,8 +55,12 @@ class Characters(Tokenizer):
         self.ids = np.full(ord(max(chars, default="\0")) + 2, -1, np.int32)  # by code point
         self.ids[code_points(chars)] = np.arange(len(chars))
 
+    def look_up(self, piece: str) -> np.ndarray:
+        """With -1 for an unknown character."""
+        return self.ids.take(code_points(piece), mode="clip")
+
     def encode_piece(self, piece: str) -> np.ndarray:
-        ids = self.ids.take(code_points(piece), mode="clip")
+        ids = self.look_up(piece)
         if (ids < 0).any():
             char = piece[ids.argmin()]
             raise UserError(f"{char!r} (U+{ord(char):04X}) is not in this char vocabulary; leave it out")
@@ -92,48 +92,21 @@ def named(name: str) -> Tokenizer:
     return Tiktoken(encoding(name).n_vocab, encoding(name).eot_token, name=name)
 
 
-def characters(chars: str, eot: bool = False) -> Tokenizer:
-    return Characters(chars, eot)
+def characters(chars: str) -> Tokenizer:
+    return Characters(chars, eot=False)
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:
     if spec["name"] == "char":
-        return characters(spec["chars"], spec["eot"] is not None)
+        return Characters(spec["chars"], spec["eot"] is not None)
     return (Bytes if spec["name"] == "byte" else Tiktoken)(**spec)
 
 
 @functools.cache
-def encoding(name: str) -> "tiktoken.Encoding":
-    import tiktoken
+def encoding(name: str) -> Any:
+    from data._vocabulary import load  # tiktoken and requests load only when they are needed
 
-    names = tiktoken.list_encoding_names()
-    require(name in names, f"unknown tokenizer {name!r}; --tokenizer takes char, byte, {', '.join(names)}")
-    try:
-        try:
-            return tiktoken.get_encoding(name)
-        except (OSError, ValueError):  # no connection, or a proxy's page in place of the file
-            if name != "gpt2":
-                raise
-            return gpt2_from_hub()
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"cannot download the {name} vocabulary ({type(error).__name__}); point TIKTOKEN_CACHE_DIR at "
-            "a copy of that cache from a connected machine, or prepare the data with --tokenizer=byte"
-        ) from error
-
-
-def gpt2_from_hub() -> "tiktoken.Encoding":
-    """Hugging Face holds the very files that tiktoken pins. They go into tiktoken's cache."""
-    import tiktoken.load
-    from tiktoken_ext.openai_public import r50k_pat_str
-
-    ranks = tiktoken.load.data_gym_to_mergeable_bpe_ranks(
-        f"{hub()}/openai-community/gpt2/resolve/main/merges.txt",
-        f"{hub()}/openai-community/gpt2/resolve/main/vocab.json",
-        "1ce1664773c50f3e0cc8842619a93edc4624525b728b188a9e0be33b7726adc5",
-        "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783",
-    )
-    return tiktoken.Encoding("gpt2", pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens={EOT: 50256})
+    return load(name)
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:

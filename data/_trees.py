@@ -1,9 +1,22 @@
-"""Walk folders in an order that is the same on every system."""
+"""Find the files that a command line names, in an order that is the same on every system."""
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from _errors import require
+
+
+def expand(patterns: list[str]) -> list[Path]:
+    """Globs are expanded here too: Windows does not, and a quoted ** reaches any depth."""
+    paths: list[Path] = []
+    for pattern in map(os.path.expanduser, patterns):
+        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+        require(matches, f"no file or folder matches {pattern!r}; check the path")
+        paths += map(Path, matches)
+    return paths
 
 
 def walk(
@@ -14,12 +27,12 @@ def walk(
 
     def visit(root: Path, path: Path, above: tuple[str, ...]) -> Iterator[Path]:
         real = os.path.realpath(path)
-        if path != root and (reason := unwanted(root, path)):
+        if reason := unwanted(root, path):
             skipped[reason] += 1
         elif path.is_symlink() and any(Path(folder).is_relative_to(real) for folder in above):
             skipped["link loop"] += 1
         elif real in seen:
-            skipped["duplicate"] += 1
+            skipped.update(["duplicate"] * (path != root))  # a ** glob names a folder and all it holds
         elif path.is_dir():
             seen.add(real)
             for name in sorted(os.listdir(path)):

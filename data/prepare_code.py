@@ -5,33 +5,80 @@ import sys
 import sysconfig
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
+from typing import Literal
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from _errors import run
+from _errors import require, run
 from configurator import configure
-from data._code import VENDORED, keep_written, read_files
+from data._code import LANGUAGES, VENDORED, keep_written, read_files
+from data._gitignore import Ignored
 from data._prepare import Config, prepare
+from data._sources import codeparrot
 from data._split import Document, divide
-from data._trees import walk
+from data._trees import expand, walk
+
+
+@dataclass
+class _CodeConfig(Config):
+    """Turn source trees, or a standard corpus of Python, into training data."""
+
+    source: Literal["stdlib", "codeparrot"] | None = None  # without paths: stdlib (auto) or codeparrot
+    languages: list[str] = field(default_factory=list)  # such as python,rust,.nim; all known ones if empty
+
+
+def _suffixes(languages: list[str]) -> set[str]:
+    names = [name.strip().lower().replace("c++", "cpp") for name in languages] or list(LANGUAGES)
+    for name in names:
+        known = name in LANGUAGES or name.startswith(".")
+        require(known, f"unknown language {name!r}; --languages takes .SUFFIX, {', '.join(LANGUAGES)}")
+    return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
+
+
+def _trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counter[str]) -> Iterator[Document]:
+    ignored = cache(Ignored)
+
+    def unwanted(root: Path, path: Path) -> str:
+        if path != root and path.is_dir():
+            if re.fullmatch(VENDORED, path.name) or (path / "pyvenv.cfg").exists():
+                return "vendored"
+            if path.name.startswith("."):
+                return "hidden"
+        if path in ignored(root):
+            return "ignored"
+        return "other language" if path.is_file() and path.suffix.lower() not in suffixes else ""
+
+    return keep_written(read_files(walk(roots, unwanted, skipped), encoding, skipped), skipped)
 
 
 def _stdlib(skipped: Counter[str]) -> Iterator[Document]:
+    """Without its tests, which only some installations have."""
+
     def unwanted(root: Path, path: Path) -> str:
-        if path.is_dir():
-            tests = path.name in ("test", "tests", "idle_test")
-            return "tests" if tests else "vendored" if re.fullmatch(VENDORED, path.name) else ""
-        return "" if path.suffix == ".py" else "other language"
+        if not path.is_dir():
+            return "" if path.suffix == ".py" else "other language"
+        if path.name in ("test", "tests", "idle_test"):
+            return "tests"
+        return "vendored" if re.fullmatch(VENDORED, path.name) else ""
 
     paths = walk([Path(sysconfig.get_path("stdlib"))], unwanted, skipped)
     return keep_written(read_files(paths, "utf-8", skipped), skipped)
 
 
 def _main(argv: list[str]) -> None:
-    config = configure(Config, argv)
-    prepare(config, lambda: divide(_stdlib, config.val_fraction or 0.1))
+    config = configure(_CodeConfig, argv)
+    suffixes = _suffixes(config.languages)
+    require(not (config.paths and config.source), "give either paths or a --source, not both")
+    require(config.paths or ".py" in suffixes, "the sources hold only Python; give paths or drop --languages")
+    if config.source == "codeparrot":
+        prepare(config, partial(codeparrot, config))
+    else:
+        read = partial(_trees, expand(config.paths), suffixes, config.encoding) if config.paths else _stdlib
+        prepare(config, partial(divide, read, config.val_fraction or 0.1))
 
 
 if __name__ == "__main__":
