@@ -41,7 +41,7 @@ def documents(roots: list[Path], field: str, encoding: str, skipped: Counter[str
             skipped["empty"] += 1
         elif head.startswith(b"PAR1\x15") or ".parquet" in suffixes:
             yield from nonempty(parquet(path, field), skipped)
-        elif "\0" in start:
+        elif binary(start):
             advice = "unpack or convert it; for UTF-16 with no byte-order mark pass --encoding=utf-16-le"
             require(path not in roots, f"{path} is binary, not {encoding} text: {advice}")
             skipped["binary"] += 1
@@ -55,6 +55,11 @@ def unwanted(root: Path, path: Path) -> str:
     if path != root and path.name.startswith("."):
         return "hidden"
     return "prepared data" if path.name in FILES and (path.parent / "train.bin").exists() else ""
+
+
+def binary(start: str) -> bool:
+    """A stray NUL is no proof, and bytes that do not decode may be text in another encoding."""
+    return "\0" in start and start.count("\0") + start.count("\ufffd") > 2 + len(start) / 100
 
 
 def nonempty(texts: Iterator[str], skipped: Counter[str]) -> Iterator[Document]:
@@ -116,6 +121,8 @@ def json_lines(path: Path, field: str, encoding: str = "utf-8") -> Iterator[str]
                 raise UserError(f"{path}, line {number} {TOO_LONG}")
             if not (line := line.lstrip("\ufeff").strip()):  # joined files have marks in the middle
                 continue
+            if line.startswith("["):
+                raise UserError(f"{path}, line {number} starts an array, but {ONE_A_LINE}; try jq -c '.[]'")
             try:
                 record = decoder.decode(line)
             except (ValueError, RecursionError) as error:

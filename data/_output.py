@@ -35,6 +35,7 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
             yield Path(scratch)
+            require(os.path.isdir(scratch), f"another run is preparing {folder}; run one at a time")
             for name in reversed(FILES):
                 (folder / name).unlink(missing_ok=True)
             for name in FILES:

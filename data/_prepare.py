@@ -75,7 +75,9 @@ def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> str:
     unfinished = {}
 
     def watched() -> Iterator[Chunk]:
-        with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, leave=False) as bar:
+        with tqdm(
+            desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False
+        ) as bar:
             for split, ids in chunks:
                 documents[split] += int(np.count_nonzero(ids == tokenizer.eot))
                 unfinished[split] = ids[-1] != tokenizer.eot

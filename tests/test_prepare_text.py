@@ -12,6 +12,7 @@ from test_data_support import DOCUMENTS, TEXT, contents, documents, everything, 
 from _errors import UserError
 from data import _documents, _prepare, _tokenizers, prepare_text
 from data._loader import open_dataset
+from data._output import staged
 
 pytest_plugins = ["test_data_support"]
 CUT = int(len(TEXT) * 0.9)
@@ -125,7 +126,12 @@ def test_max_tokens_takes_the_start_of_each_split(text, save, tokenizer, name, d
 
 def test_folders_and_the_summary(text, save, capsys):
     folder = save("a.txt", "one").parent
-    for name, data in {"b/c.md": "two", "b/.hidden": "no", "empty.txt": "", "x.png": b"\x89PNG\0\0"}.items():
+    for name, data in {
+        "b/c.md": "two",
+        "b/.hidden": "no",
+        "empty.txt": "",
+        "x.png": b"\x89PNG\0\0\0",
+    }.items():
         save(name, data)
     for _ in range(2):  # the second time, the output lies among the input
         text(folder, folder / "**" / "*.md", f"--out_dir={folder / 'out'}")
@@ -133,6 +139,11 @@ def test_folders_and_the_summary(text, save, capsys):
     summary = capsys.readouterr().out.split("vocabulary")[-1]
     for part in "train: 4 tokens, 1 document", "1 empty", "1 binary", "2 hidden", "3 prepared data":
         assert part in summary
+
+
+def test_text_is_not_normalised(text, save):
+    odd = " e\u0301\u00a0\x1b[0m\0 \f\ufeff<|endoftext|>  \n\n"
+    assert "".join(contents(text(save("a.txt", odd)))) == odd
 
 
 def test_json_oddities(text, save):
@@ -144,13 +155,14 @@ def test_json_oddities(text, save):
     "line, message",
     [
         ('{"text": "cut', "is not JSON"),
-        ("[" * 100_000, "is not JSON"),
-        ('[{"text": "a"}]', "is not a JSON object"),
+        ('{"a":' * 100_000, "is not JSON"),
+        ('[{"text": "a"}]', "starts an array"),
+        ('"a"', "is not a JSON object"),
         ('{"id": 1, "body": "a"}', r"'text' is missing.*--field.*\['id', 'body'\]"),
         ('{"text": null, "url": 1}', r"'text' is null.*\['text', 'url'\]"),
         ('{"text": ["a"]}', "list, not text"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, message):
     with pytest.raises(UserError, match=f"a.jsonl, line 61.*{message}"):
@@ -169,7 +181,7 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
         ("a.parquet", lambda: parquet(["a"] * 99 + ["a" * 2001]), "row 100 is over the limit"),
         ("a.jsonl", lambda: jsonl(["a", "a" * 2001]), "line 2 is over the limit of 32 MiB"),
         ("a.txt.gz", lambda: gzip.compress(TEXT.encode() * 9)[:-9], "truncated"),
-        ("a.zip", lambda: b"PK\3\4\0\0", "binary.*unpack"),
+        ("a.zip", lambda: b"PK\3\4\0\0\0", "binary.*unpack"),
         ("a.txt", lambda: b"", r"no text .*1 empty"),
         ("a.txt", lambda: b"a", "too few"),
         ("a.jsonl", lambda: jsonl("aaa"), "3 documents .* the same"),
@@ -225,6 +237,12 @@ def test_killed_while_writing(text, save, tmp_path):
     with pytest.raises(UserError, match="no train.bin"):
         open_dataset(out)
     assert sorted(files(text(path, "--overwrite=False"))) == ["meta.json", "train.bin", "val.bin"]
+
+
+def test_the_later_of_two_runs_wins(text, save, tmp_path):
+    with pytest.raises(UserError, match="another run"), staged(tmp_path / "out", overwrite=True):
+        text(save("a.txt", TEXT))
+    assert "".join(contents(tmp_path / "out")) == TEXT
 
 
 def test_memory_does_not_grow_with_the_file(text, save, monkeypatch):
