@@ -70,6 +70,24 @@ class Characters(Tokenizer):
         return self.spec["chars"][token].encode()
 
 
+class Words(Tokenizer):
+    """A task's vocabulary: words with spaces between them."""
+
+    def __init__(self, words: str) -> None:
+        self.words = words.split()
+        super().__init__(len(self.words), None, name="words", words=words)
+
+    def encode_piece(self, piece: str) -> np.ndarray:
+        for word in piece.split():
+            require(
+                word in self.words, f"{word!r} is not one of this task's words: {' '.join(self.words[:30])}"
+            )
+        return np.array([self.words.index(word) for word in piece.split()], np.int64)
+
+    def decode_token(self, token: int) -> bytes:
+        return self.words[token].encode() + b" "
+
+
 class Tiktoken(Tokenizer):
     def load(self) -> None:
         encoding(self.spec["name"])
@@ -97,6 +115,8 @@ def characters(chars: str) -> Tokenizer:
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:
+    if spec["name"] == "words":
+        return Words(spec["words"])
     if spec["name"] == "char":
         return Characters(spec["chars"], spec["eot"] is not None)
     return (Bytes if spec["name"] == "byte" else Tiktoken)(**spec)

@@ -1,0 +1,77 @@
+"""What a run starts from: nothing, its own checkpoint, or another's weights. Refuses what would lose work."""
+
+from pathlib import Path
+from typing import Any
+
+import checkpoint
+from _errors import require
+from configurator import _settings
+from model import GPT
+
+FILES = "ckpt.pt", "best.pt", "log.jsonl"
+SHAPE = "n_layer", "n_head", "n_embd", "bias", "rel_max", "cope_gate"
+ENCODING = "pos", "npos", "cope_kind", "cope_shared", "cope_scaled", "cope_every"
+FOR_ONE_CALL = "out_dir", "init_from", "overwrite", "eval_only"  # a resumed run does not inherit these
+
+
+def resolve(cls: type, argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, and the checkpoint: whole to resume, without its "optimizers" to fine-tune, or empty."""
+    given = _settings(cls, argv)
+    out_dir, init_from, overwrite, eval_only = (given.get(key, getattr(cls, key)) for key in FOR_ONE_CALL)
+    latest = Path(out_dir, "ckpt.pt")
+    require(
+        not (overwrite and init_from in ("resume", "auto")),
+        f"--overwrite would discard what --init_from={init_from} continues; pass only one of them",
+    )
+    if init_from == "resume" or (init_from == "auto" and latest.exists()):
+        state = checkpoint._load(latest)
+        require("optimizers" in state, f"{latest} holds weights only; fine-tune with --init_from={latest}")
+        fixed = *SHAPE, *ENCODING, "optimizer", *["block_size"] * ("abs" in state["config"]["pos"])
+        agree(given, state["config"], fixed)
+        return {
+            key: value for key, value in state["config"].items() if key not in FOR_ONE_CALL
+        } | given, state
+
+    require(
+        overwrite or eval_only or not latest.exists(),
+        f"{out_dir} already holds a run. Continue it with --init_from=resume, replace it with --overwrite, "
+        "or choose another --out_dir",
+    )
+    has_file = any(arg.endswith(".py") and not arg.startswith("-") for arg in argv)
+    base = {} if has_file or given.keys() & {"dataset", "task"} else _settings(cls, ["config/demo.py"])
+    if init_from in ("scratch", "auto"):
+        return base | given, {}
+
+    require(
+        Path(init_from).resolve().parent != latest.resolve().parent or not overwrite,
+        f"--overwrite would delete {init_from}; choose another --out_dir",
+    )
+    state = checkpoint._load(init_from)
+    state.pop("optimizers", None)
+    if init_from in checkpoint._GPT2:  # its table is all zeros, so another may take its place
+        require("abs" in given.get("pos", "abs"), "GPT-2 needs pos=cope+abs or pos=abs")
+        state["model"] = {name: weight for name, weight in state["model"].items() if ".cope." not in name}
+    agree(given, state["model_args"], SHAPE if init_from in checkpoint._GPT2 else SHAPE + ENCODING)
+    return base | {key: state["model_args"][key] for key in (*SHAPE, *ENCODING, "block_size")} | given, state
+
+
+def agree(given: dict[str, Any], saved: dict[str, Any], keys: tuple[str, ...]) -> None:
+    for key in keys:
+        value = given.get(key, saved[key])
+        require(
+            value == saved[key], f"{key}={value} contradicts the checkpoint's {key}={saved[key]}; drop it"
+        )
+
+
+def load_weights(model: GPT, weights: dict[str, Any]) -> None:
+    if model.wpe is not None:  # a shorter block_size keeps the first positions
+        rows, size = len(weights["wpe.weight"]), model.config.block_size
+        require(size <= rows, f"block_size={size} is more than the checkpoint's {rows} absolute positions")
+        weights["wpe.weight"] = weights["wpe.weight"][:size]
+    tables = {name: weight for name, weight in model.state_dict().items() if ".cope." in name}
+    model.load_state_dict(tables | weights)
+
+
+def clear(out_dir: Path) -> None:
+    for name in FILES:
+        (out_dir / name).unlink(missing_ok=True)
