@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 import triton
+import triton.language as tl
 from torch import Tensor
 
 from . import empty_heads
-from ._triton_backward import band_backward_kernel, far_backward_kernel
+from ._triton_backward import key_kernel, query_kernel
 from ._triton_forward import forward_kernel
 
 INTERPRETED = not isinstance(forward_kernel, triton.JITFunction)
@@ -62,31 +63,31 @@ def check_interpreter(dtype: torch.dtype) -> None:
         raise ValueError("Triton 3.6's interpreter cannot run loops under NumPy 2.4: pip install 'numpy<2.4'")
 
 
-def launch(kernel: Any, heads: list[Tensor], rest: list, T: int, gate_keys: bool = False, ramp: bool = False) -> None:
+def configure(q: Tensor, gate_keys: bool = False, ramp: bool = False) -> tuple[Constants, dict[str, int]]:
+    """A kernel's constants and launch options, for the current device."""
+    if INTERPRETED:
+        check_interpreter(q.dtype)
+    target = None if INTERPRETED else triton.runtime.driver.active.get_current_target()
+    D, ptx = q.shape[3], target is not None and target.backend == "cuda"
+    block, band, far, warps, stages = tiles(D, q.dtype, target.arch if target else 90)
+    # Six bfloat16 products keep all 24 bits of float32 and still use the tensor cores.
+    precision = "bf16x6" if target and q.dtype == torch.float32 else "ieee"
+    values = block, band, far, D, max(16, triton.next_power_of_2(D)), gate_keys, ramp, ptx, precision
+    return Constants(*map(tl.constexpr, values)), {"num_warps": warps, "num_stages": stages}
+
+
+def launch(kernel: Any, heads: list[Tensor], rest: list, T: int, **flags: bool) -> None:
     """Run one program per head and block of T tokens. `heads` are the (B, H, T, D) arguments, q first."""
     q = heads[0]
-    B, H, _, D = q.shape
     with torch.cuda.device_of(q):
-        if INTERPRETED:
-            check_interpreter(q.dtype)
-            backend, arch = "interpreter", 90
-        else:
-            target = triton.runtime.driver.active.get_current_target()
-            backend, arch = target.backend, target.arch
-        t = tiles(D, q.dtype, arch)
-        # Six bfloat16 products keep all 24 bits of float32 and still use the tensor cores.
-        precision = "bf16x6" if q.dtype == torch.float32 and not INTERPRETED else "ieee"
-        width = max(16, triton.next_power_of_2(D))
-        constants = Constants(t.block, t.band, t.far, D, width, gate_keys, ramp, backend == "cuda", precision)
-        stages = 1 if kernel is band_backward_kernel else t.stages
-        grid = (B * H * triton.cdiv(T, t.block),)  # only this axis goes past 65,535
-        strided = [(x, *x.stride()[:3]) for x in heads]
-        kernel[grid](*strided, *rest, constants, num_warps=t.warps, num_stages=stages)
+        constants, options = configure(q, **flags)
+        grid = (q.shape[0] * q.shape[1] * triton.cdiv(T, int(constants.block)),)  # only this axis passes 65,535
+        kernel[grid](*[(x, *x.stride()[:3]) for x in heads], *rest, constants, **options)
 
 
 def dense(*tensors: Tensor) -> list[Tensor]:
-    """The kernels take any strides but the last."""
-    return [x if x.stride(3) == 1 else x.contiguous() for x in tensors]
+    """Copy what the kernels cannot address: gaps between channels, or 2³¹ elements within a head."""
+    return [x if x.stride(3) == 1 and x.stride(2) * x.shape[2] < 2**31 else x.contiguous() for x in tensors]
 
 
 def two_rows(z: Tensor) -> Tensor:
@@ -103,7 +104,7 @@ def forward(
     if scale < 0:  # the far loop scales the row maximum, not the whole tile
         q, scale = -q, -scale
     heads = [*dense(q, k, v, k if k_gate is None else k_gate), out]
-    launch(forward_kernel, heads, [z, stats, H, Tq, Tk, z.shape[3], float(scale)], Tq, k_gate is not None)
+    launch(forward_kernel, heads, [z, stats, H, Tq, Tk, z.shape[3], float(scale)], Tq, gate_keys=k_gate is not None)
     return out, stats
 
 
@@ -114,16 +115,18 @@ def backward(
     (B, H, Tq, _), Tk, table = q.shape, k.shape[2], two_rows(z)
     P, gate_keys, scale = table.shape[3], k_gate is not None, float(scale)
     q, k, v, gate, out, dout = dense(q, k, v, k if k_gate is None else k_gate, out, dout)
-    dq, dk, dv, delta = empty_heads(q), empty_heads(k), empty_heads(v), z.new_empty(B, H, Tq)
+    dq, dk, dv = empty_heads(q), empty_heads(k), empty_heads(v)
+    padded = triton.cdiv(Tq, 128) * 128  # whole blocks
+    rows = z.new_empty(B, H, 2, padded)
     band = z.new_zeros(2 + gate_keys, *k.shape).unbind()  # the band's dk, dv and dk_gate
     ramp = q.dtype != torch.float32 and P <= RAMP_ROWS
     dz = torch.empty_like(table) if ramp else torch.zeros_like(table)
     scratch = torch.empty_like(table) if ramp else dz
 
-    heads = [q, k, v, gate, out, dout, dq, band[0], band[1], band[-1]]
-    rest = [table, dz, scratch, stats, delta, H, Tq, Tk, P, scale]
-    launch(band_backward_kernel, heads, rest, Tq, gate_keys, ramp)
-    heads = [q, k, v, dout, dq, dk, dv, band[0], band[1]]
-    launch(far_backward_kernel, heads, [stats, delta, H, Tq, Tk, scale], Tk)
+    heads = [q, k, v, gate, out, dout, dq]
+    rest = [band[0], band[1], band[-1], table, dz, scratch, stats, rows, padded, H, Tq, Tk, P, scale]
+    launch(query_kernel, heads, rest, Tq, gate_keys=gate_keys, ramp=ramp)
+    heads = [q, k, v, dout, dk, dv]
+    launch(key_kernel, heads, [band[0], band[1], stats, rows, padded, H, Tq, Tk, scale], Tk)
     dk_gate = torch.mul(band[2], scale, out=empty_heads(k)) if gate_keys else None
     return dq, dk, dv, dz if table is z else torch.zeros_like(z), dk_gate

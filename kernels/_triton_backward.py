@@ -1,7 +1,6 @@
-"""The fused backward pass: one kernel for the band, then one for the far region.
+"""The fused backward pass: one kernel over blocks of queries, then one over blocks of keys.
 
-They are apart so that the far loops keep flash attention's registers and occupancy.
-docs/kernel.md derives the equations; `dl` is the gradient of a pair's whole logit.
+docs/kernel.md derives the equations. `dl` is the gradient of a pair's whole logit.
 """
 
 import triton
@@ -15,7 +14,7 @@ SLACK = tl.constexpr(2e-4)  # well above the rounding of a position in a small t
 
 
 @triton.jit
-def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr) -> tuple:
+def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Running sums along the keys of x (block, band) on top of carry (block,), and the next carry."""
     j = tl.arange(0, C.band)
     triangle = (j[:, None] <= j[None, :]).to(dtype)
@@ -29,15 +28,15 @@ def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.c
 def store_if(At: tl.tensor, x: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> None:
     if C.ptx:  # as in `interpolate`, this keeps the tile in its layout
         code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.f32 [$1], $2; mov.s32 $0, 0; }"
-        tl.inline_asm_elementwise(code, "=r,l,f,r", [At, x, mask.to(tl.int32)], tl.int32, False, 1)
+        tl.inline_asm_elementwise(code, "=r,l,f,r", [At.to(tl.int64), x, mask.to(tl.int32)], tl.int32, False, 1)
     else:
         tl.store(At, x, mask)
 
 
 @triton.jit
-def add_to_keys(X: tuple, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr) -> None:
+def add_to_keys(X: tl.tensor, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr) -> None:
     """X[keys] += w.T @ x. It is computed transposed, since Hopper's tensor cores want 64 rows."""
-    pointers, mask = address(X, start, C.band, Tk, C)
+    pointers, mask = address((X, C.head_size), start, C.band, Tk, C)
     tl.atomic_add(pointers, dot(x.T, w.to(x.dtype), None, C).T, mask, sem="relaxed")
 
 
@@ -49,45 +48,50 @@ def read_ramp(R: tl.tensor, n: tl.tensor, end: tl.tensor, at_0: tl.tensor, drop:
 
 
 @triton.jit(do_not_specialize=["H", "Tq", "Tk", "P"])
-def band_backward_kernel(
-    Q: tuple, K: tuple, V: tuple, KGate: tuple, Out: tuple, DOut: tuple,
-    DQ: tuple, DKBand: tuple, DVBand: tuple, DKGateBand: tuple,
-    Z: tl.tensor, DZ: tl.tensor, R: tl.tensor, Stats: tl.tensor, Delta: tl.tensor,
+def query_kernel(
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, KGate: tl.tuple, Out: tl.tuple, DOut: tl.tuple, DQ: tl.tuple,
+    DKBand: tl.tensor, DVBand: tl.tensor, DKGateBand: tl.tensor,
+    Z: tl.tensor, DZ: tl.tensor, R: tl.tensor, Stats: tl.tensor, Rows: tl.tensor, padded: tl.tensor,
     H: tl.tensor, Tq: tl.tensor, Tk: tl.tensor, P: tl.tensor, scale: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per block of queries. The keys' gradients go, unscaled, into float32 sums."""
-    head, first = locate(Tq, C)
+    """dq and dz of a block of queries. Its band's share of dk and dv goes, unscaled, into float32 sums."""
+    head, first = locate(Tq, True, C)
     K, V, KGate = select(K, head, H), select(V, head, H), select(KGate, head, H)
-    DKBand, DVBand, DKGateBand = select(DKBand, head, H), select(DVBand, head, H), select(DKGateBand, head, H)
     rows = first + tl.arange(0, C.block)
-    table, cap = (head * Tq + tl.minimum(rows, Tq - 1)) * P, (P - 1).to(tl.float32)
     q = load(select(Q, head, H), first, C.block, Tq, C)  # (block, width)
     dout = load(select(DOut, head, H), first, C.block, Tq, C)
     delta = tl.sum(dout.to(tl.float32) * load(select(Out, head, H), first, C.block, Tq, C), 1)
-    tl.store(Delta + head * Tq + rows, delta, rows < Tq)
-
     Stats += head * 4 * Tq
     lse = tl.load(Stats + rows, rows < Tq, other=1e30)  # rows past the end weigh nothing, and are capped
     edge = tl.load(Stats + Tq + first).to(tl.int32)
-    whole_count = tl.load(Stats + 2 * Tq + rows, rows < Tq, other=1e30)
-    count = whole_count.to(tl.float64) + tl.load(Stats + 3 * Tq + rows, rows < Tq, other=0.0)
+    Rows += head * 2 * padded + rows  # for the key kernel, which so needs no mask on them
+    tl.store(Rows, lse)
+    tl.store(Rows + padded, delta)
 
     dq = tl.zeros([C.block, C.width], tl.float32)
+    for start in range(0, edge, C.far):  # the far region
+        k, v = load(K, start, C.far, None, C), load(V, start, C.far, None, C)  # (far, width)
+        weights = tl.exp2(dot(q, k.T, None, C) * (scale * LOG2E) - lse[:, None])  # (block, far)
+        dq = dot(weights * (dot(dout, v.T, None, C) - delta[:, None]), k, dq, C)
+
+    sums = head * Tk * C.head_size
+    table, cap = (head * Tq + tl.minimum(rows, Tq - 1)) * P, (P - 1).to(tl.float32)
+    whole_count = tl.load(Stats + 2 * Tq + rows, rows < Tq, other=1e30)
+    count = whole_count.to(tl.float64) + tl.load(Stats + 3 * Tq + rows, rows < Tq, other=0.0)
     dg_carry = tl.zeros([C.block], tl.float32)
     mass_carry, ramp_carry = dg_carry, dg_carry
-    for start in range(edge, tl.minimum(first + C.block, Tq) + Tk - Tq, C.band):  # left to right
+    for start in tl.range(edge, tl.minimum(first + C.block, Tq) + Tk - Tq, C.band, num_stages=1, disable_licm=True):  # the band
         k, v = load(K, start, C.band, Tk, C), load(V, start, C.band, Tk, C)  # (band, width)
         k_gate = load(KGate, start, C.band, Tk, C) if C.gate_keys else k
-        visible = tl.arange(0, C.band)[None, :] <= (rows + Tk - Tq - start)[:, None]
-        s, g = logits_and_gates(q, k, k_gate, visible, scale, C)  # (block, band)
+        s, g = logits_and_gates(q, k, k_gate, start, rows + Tk - Tq, scale, C)  # (block, band)
         count = tl.maximum(count - tl.sum(g, 1).to(tl.float64), 0.0)
         p = positions(g, count, C)
         bias, slope, n, fraction = interpolate(Z + table, p, P, C)
         weights = tl.exp2(s + bias * LOG2E - lse[:, None])
-        add_to_keys(DVBand, start, weights, dout, Tk, C)
         dl = weights * (dot(dout, v.T, None, C) - delta[:, None])
-        uncapped = p < cap
-        dbias = tl.where(uncapped, dl, 0.0)
+        dbias = tl.where(p < cap, dl, 0.0)
+        dg, dg_carry = prefix_sums(dbias * slope, dg_carry, q.dtype, False, C)
+        dgate = dg * (g - g * g)
 
         if C.ramp:  # each key stores R at the whole numbers in (p - g, p], a little widened
             mass, mass_carry = prefix_sums(dbias, mass_carry, q.dtype, False, C)
@@ -96,19 +100,18 @@ def band_backward_kernel(
             store_if(At, ramp - mass * gap, gap > -SLACK, C)
             store_if(At - 1, ramp, gap > 1 - SLACK, C)  # an open gate can span two
         else:
-            At = (DZ + table)[:, None] + n
-            tl.atomic_add(At, dbias - dbias * fraction, uncapped & visible, sem="relaxed")
-            tl.atomic_add(At + 1, dbias * fraction, uncapped & visible & (n < P - 2), sem="relaxed")
+            At, uncapped = (DZ + table)[:, None] + n, (p < cap) & (dl != 0)
+            tl.atomic_add(At, dl - dl * fraction, uncapped, sem="relaxed")
+            tl.atomic_add(At + 1, dl * fraction, uncapped & (n < P - 2), sem="relaxed")
 
-        dg, dg_carry = prefix_sums(dbias * slope, dg_carry, q.dtype, False, C)
-        dgate = dg * (g - g * g)
         if C.gate_keys:
             dq = dot(dgate, k_gate, dq, C)
-            add_to_keys(DKGateBand, start, dgate, q, Tk, C)
+            add_to_keys(DKGateBand + sums, start, dgate, q, Tk, C)
         else:
             dl += dgate
         dq = dot(dl, k, dq, C)
-        add_to_keys(DKBand, start, dl, q, Tk, C)
+        add_to_keys(DKBand + sums, start, dl, q, Tk, C)
+        add_to_keys(DVBand + sums, start, weights, dout, Tk, C)
     store(select(DQ, head, H), first, dq * scale, Tq, C)
 
     if C.ramp:  # dz is the second difference of R
@@ -124,55 +127,36 @@ def band_backward_kernel(
 
 
 @triton.jit(do_not_specialize=["H", "Tq", "Tk"])
-def far_backward_kernel(
-    Q: tuple, K: tuple, V: tuple, DOut: tuple, DQ: tuple, DK: tuple, DV: tuple, DKBand: tuple, DVBand: tuple,
-    Stats: tl.tensor, Delta: tl.tensor,
+def key_kernel(
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, DOut: tl.tuple, DK: tl.tuple, DV: tl.tuple,
+    DKBand: tl.tensor, DVBand: tl.tensor, Stats: tl.tensor, Rows: tl.tensor, padded: tl.tensor,
     H: tl.tensor, Tq: tl.tensor, Tk: tl.tensor, scale: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program per block of keys and block of queries, which evens out the triangle."""
-    head, first = locate(Tk, C)
-    Q, K, V, DOut = select(Q, head, H), select(K, head, H), select(V, head, H), select(DOut, head, H)
+    """dk and dv of a block of keys: the far region's share, on top of the band's."""
+    head, first = locate(Tk, False, C)
+    Q, DOut = select(Q, head, H), select(DOut, head, H)
     Stats += head * 4 * Tq
-    Delta += head * Tq
+    Rows += head * 2 * padded
+    k = load(select(K, head, H), first, C.block, Tk, C)  # (block, width)
+    v = load(select(V, head, H), first, C.block, Tk, C)
+    dk = load((DKBand + head * Tk * C.head_size, C.head_size), first, C.block, Tk, C)
+    dv = load((DVBand + head * Tk * C.head_size, C.head_size), first, C.block, Tk, C)
 
-    k, v = load(K, first, C.block, Tk, C), load(V, first, C.block, Tk, C)  # (block, width)
-    dk = load(select(DKBand, head, H), first, C.block, Tk, C)
-    dv = load(select(DVBand, head, H), first, C.block, Tk, C)
-    # Any block of queries may have these keys in its band. Find each run of blocks that do not, so that
-    # the inner loop needs no test. Usually there is one run.
+    # Any block of queries may have these keys in its band. Find each run of blocks that do not, so that the
+    # inner loop needs no test. 32 at a time fit one warp, which keeps the bounds in its uniform registers.
     stop = tl.maximum(first - (Tk - Tq), 0) // C.block * C.block
     while stop < Tq:
-        blocks = stop + tl.arange(0, 128) * C.block
+        blocks = stop + tl.arange(0, 32) * C.block
         far = tl.load(Stats + Tq + blocks, blocks < Tq, other=0.0) > first
-        horizon = tl.minimum(stop + 128 * C.block, Tq)
+        horizon = tl.minimum(stop + 32 * C.block, Tq)
         begin = tl.min(tl.where(far, blocks, horizon))
         stop = tl.minimum(tl.min(tl.where(far | (blocks < begin), horizon, blocks)), horizon)
         for start in range(begin, stop, C.far):
-            rows = start + tl.arange(0, C.far)
+            rows = tl.multiple_of(start, 16) + tl.arange(0, C.far)
             q, dout = load(Q, start, C.far, Tq, C), load(DOut, start, C.far, Tq, C)  # (far, width)
-            lse, delta = tl.load(Stats + rows, rows < Tq, 0.0), tl.load(Delta + rows, rows < Tq, 0.0)
+            lse, delta = tl.load(Rows + rows), tl.load(Rows + padded + rows)
             weights = tl.exp2(dot(k, q.T, None, C) * (scale * LOG2E) - lse[None, :])  # (block, far)
             dv = dot(weights, dout, dv, C)
             dk = dot(weights * (dot(v, dout.T, None, C) - delta[None, :]), q, dk, C)
     store(select(DK, head, H), first, dk * scale, Tk, C)
     store(select(DV, head, H), first, dv, Tk, C)
-
-    if first < Tq:
-        far_queries(Q, K, V, DOut, select(DQ, head, H), Stats, Delta, first, Tq, scale, C)
-
-
-@triton.jit
-def far_queries(
-    Q: tuple, K: tuple, V: tuple, DOut: tuple, DQ: tuple, Stats: tl.tensor, Delta: tl.tensor,
-    first: tl.tensor, Tq: tl.tensor, scale: tl.tensor, C: tl.constexpr,
-) -> None:  # fmt: skip
-    """Add the far region's part of dq to the band's."""
-    rows = first + tl.arange(0, C.block)
-    q, dout = load(Q, first, C.block, Tq, C), load(DOut, first, C.block, Tq, C)  # (block, width)
-    lse, delta = tl.load(Stats + rows, rows < Tq, 0.0), tl.load(Delta + rows, rows < Tq, 0.0)
-    dq = tl.zeros([C.block, C.width], tl.float32)
-    for start in range(0, tl.load(Stats + Tq + first).to(tl.int32), C.far):
-        k, v = load(K, start, C.far, None, C), load(V, start, C.far, None, C)  # (far, width)
-        weights = tl.exp2(dot(q, k.T, None, C) * (scale * LOG2E) - lse[:, None])  # (block, far)
-        dq = dot(weights * (dot(dout, v.T, None, C) - delta[:, None]), k, dq, C)
-    store(DQ, first, dq * scale + load(DQ, first, C.block, Tq, C), Tq, C)
