@@ -99,3 +99,9 @@ def find_device(name: str) -> torch.device:
         return torch.device(kind, index)
     require(kind == "cpu" or torch.backends.mps.is_available(), "device mps is not there; try --device=cpu")
     return torch.device(kind)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """A CPU's and MPS's allocators raise a plain RuntimeError."""
+    signs = "out of memory", "can't allocate memory", "not enough memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

@@ -6,7 +6,6 @@ torchrun --standalone --nproc_per_node=8 train.py config/train_gpt2.py
 """
 
 import math
-import re
 import signal
 import time
 import uuid
@@ -26,7 +25,7 @@ import _start
 import checkpoint
 from _errors import UserError, require, run
 from _muon import Muon
-from _runtime import DeviceKeys, Runtime
+from _runtime import DeviceKeys, Runtime, out_of_memory
 from configurator import configure
 from data._loader import Dataset, noise
 from data._tasks import Task, TaskKeys
@@ -308,9 +307,9 @@ def _main(argv: list[str]) -> None:
             _demo.prepare()
         try:
             _train(cfg, rt, state, stack)
-        except RuntimeError as error:  # a CPU's and MPS's allocators raise no narrower class
+        except (RuntimeError, MemoryError) as error:
             require(
-                not re.search("out of memory|can't allocate memory|not enough memory", str(error)),
+                not out_of_memory(error),
                 f"out of memory. Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
                 f"({micro_batches}) by the same factor, or pass --recompute",
             )

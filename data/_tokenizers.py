@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from _errors import UserError
+from _errors import UserError, require
 
 EOT = "<|endoftext|>"
 PIECE = 1 << 17  # characters encoded at once; tiktoken panics on a run of a million spaces

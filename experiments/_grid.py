@@ -1,0 +1,91 @@
+"""Every experiment's settings. They are all spelt out, so that a new default or recipe changes nothing."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+SEEDS = 1, 2, 3  # the search for the learning rate uses the first
+RATES = 2e-3, 5e-3, 1.2e-2
+ENCODINGS = "cope", "abs", "rel", "rope", "alibi", "none"
+
+PINNED = dict(
+    optimizer="muon", schedule="linear", flat_fraction=0.4, warmup_iters=20, min_lr=0, weight_decay=0,
+    beta1=0.9, beta2=0.95, grad_clip=1, gradient_accumulation_steps=1, dropout=0, bias=False,
+    device="cpu", dtype="float32", compile=False, eval_interval=10**6, eval_iters=1, log_interval=1,
+)  # fmt: skip
+TASK = dict(n_layer=2, n_head=2, n_embd=64, init_std=0.05, npos=64, rel_max=127, batch_size=16)
+TEXT = dict(n_layer=3, n_head=3, n_embd=96, init_std=0.02, npos=16, rel_max=31, batch_size=12, block_size=64)
+VARIANTS: dict[str, dict[str, Any]] = {
+    "npos 16": {},
+    "npos 4": dict(npos=4),
+    "npos 64": dict(npos=64),
+    "uncapped": dict(npos=257),
+    "separate gate keys": dict(cope_gate="separate"),
+    "value gates": dict(cope_gate="values"),
+    "a table per layer": dict(cope_shared=False),
+    "position term / √d": dict(cope_scaled=True),
+    "every 2nd layer": dict(cope_every=2),
+    "cope+rope": dict(pos="cope+rope"),
+    "cope+abs": dict(pos="cope+abs"),
+    "cope+rel": dict(pos="cope+rel"),
+    "CoPE-ALiBi": dict(cope_kind="alibi"),
+    "CoPE-MLP": dict(cope_kind="mlp"),
+    "rope": dict(pos="rope"),
+}
+
+
+@dataclass
+class Arm:
+    """One row of a table: a search over `rates` on the first seed, then the other seeds at the best rate."""
+
+    table: str
+    name: str
+    train: dict[str, Any]
+    measure: dict[str, Any] = field(default_factory=dict)  # for eval.py
+    seeds: tuple[int, ...] = SEEDS
+    rates: tuple[float, ...] = RATES
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return PINNED | self.train | {"lr_decay_iters": self.train["max_iters"]}
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        """Absolute positions end at the training length."""
+        return self.measure | (
+            {"lengths": [self.train["block_size"]]}
+            if "abs" in self.train["pos"] and "lengths" in self.measure
+            else {}
+        )
+
+    @property
+    def digest(self) -> str:
+        """Changed settings make the stored numbers stale."""
+        return hashlib.sha256(
+            json.dumps([self.settings, self.evaluation], sort_keys=True).encode()
+        ).hexdigest()[:8]
+
+    def folder(self, out_dir: str, rate: float, seed: int) -> Path:
+        return Path(out_dir, self.table, f"{self.digest}-{rate}-{seed}")
+
+
+def records(arm: Arm, path: Path) -> list[dict[str, Any]]:
+    lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    return [record for record in lines if record["settings"] == arm.digest]
+
+
+def arms() -> list[Arm]:
+    grid = []
+
+    def compare(table: str, encodings: tuple[str, ...], train: dict[str, Any], **measure: Any) -> None:
+        grid.extend(Arm(table, pos, train | {"pos": pos}, measure) for pos in encodings)
+
+    compare("flipflop", ENCODINGS, TASK | dict(task="flipflop", task_size=128, max_iters=500))
+    compare("selective_copy", ENCODINGS, TASK | dict(task="selective_copy", task_size=32, max_iters=700))
+    compare("counting", ENCODINGS, TASK | dict(task="counting", task_size=64, task_pass=10, max_iters=1500))
+    for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
+        train = TEXT | dict(dataset=dataset, max_iters=800)
+        compare(table, ENCODINGS[:5], train, lengths=[64, 128, 256, 512, 1024], max_tokens=49152)
+    return grid

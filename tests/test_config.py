@@ -1,0 +1,143 @@
+from dataclasses import fields, replace
+
+import pytest
+import torch
+from support import ROOT, flags, load, python
+
+import bench
+import eval
+import sample
+import train
+from _errors import UserError
+from configurator import configure
+from model import GPT, GPTConfig, _ModelKeys
+
+pytest_plugins = ["support"]
+RECIPES = sorted(path.name for path in (ROOT / "config").glob("*.py"))
+
+
+def parse(*argv):
+    return configure(train._TrainConfig, list(argv))
+
+
+@pytest.mark.parametrize(
+    "argv, key, value",
+    [
+        (["--dropout=0"], "dropout", 0.0),
+        (["--learning_rate=1"], "learning_rate", 1.0),
+        (["--compile=false"], "compile", False),
+        (["--compile=True", "--compile=auto"], "compile", None),
+        (["--batch_size", "8"], "batch_size", 8),
+        (["--max_iters=6e5"], "max_iters", 600000),
+        (["--seed=12345678901234567891"], "seed", 12345678901234567891),
+        (["--overwrite", "--seed=1"], "overwrite", True),
+        (["--bias", "False"], "bias", False),
+        (["--out_dir=007"], "out_dir", "007"),
+        (["--wandb_run_name=x = 1"], "wandb_run_name", "x = 1"),
+        (["--n_layer=3", "config/demo.py"], "n_layer", 4),
+        (["config/demo.py", "--n_layer=3"], "n_layer", 3),
+    ],
+)
+def test_values_take_the_declared_type_and_the_last_wins(argv, key, value):
+    got = getattr(parse(*argv), key)
+    assert (got, type(got)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    "argument, message",
+    [
+        ("--learning_rat=1", "did you mean 'learning_rate'"),
+        ("--batch_size=1.5", "batch_size must be a whole number"),
+        ("--batch_size", "needs a value"),
+        ("--learning_rate=nan", "finite"),
+        ("--compile=maybe", "True or False"),
+        ("--n_embd=100", "n_embd=100 must be a multiple of n_head=12"),
+        ("--n_layer=-1", "n_layer must be at least 1"),
+        ("--eval_interval=0", "eval_interval"),
+        ("--dropout=1", "dropout"),
+        ("--pos=rope+abs", "pos must be one of"),
+        ("--attn=flash", "attn must be one of"),
+        ("--device=cuda:99", "cuda:99 is not there"),
+        ("--device=tpu", "device must be"),
+        ("n_layer=2", "--key=value"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(argument, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        train._main([*flags(dataset="nowhere", out_dir=tmp_path / "out"), argument])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("n_layers = 2", "did you mean 'n_layer'"),
+        ("n_layer = True", "whole number"),
+        ("n_layer =", "SyntaxError"),
+    ],
+)
+def test_mistakes_in_files(source, message, tmp_path):
+    (tmp_path / "x.py").write_text(source)
+    with pytest.raises(UserError, match=message):
+        parse(str(tmp_path / "x.py"))
+
+
+@pytest.mark.parametrize(
+    "cls", [train._TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig]
+)
+def test_help_explains_every_key(cls, capsys):
+    with pytest.raises(SystemExit) as stop:
+        configure(cls, ["--help"])
+    lines = {line.split("=")[0].strip(): line.split() for line in capsys.readouterr().out.splitlines()}
+    assert stop.value.code == 0
+    assert all(len(lines[f"--{field.name}"]) > 1 for field in fields(cls))
+    assert len({tuple(words[1:]) for words in lines.values()}) >= len(fields(cls))
+
+
+def test_a_mistake_is_one_line_from_any_folder(tmp_path):
+    output = python(ROOT / "train.py", "config/demo.py", "--n_head=3", cwd=tmp_path, code=1)
+    assert output == "error: n_embd=128 must be a multiple of n_head=3\n"
+
+
+def test_a_file_with_all_of_nanogpts_keys_runs_on_adamw_and_cosine(dataset, tmp_path):
+    keys = dict(
+        out_dir=str(tmp_path), eval_interval=2, log_interval=1, eval_iters=1, eval_only=False,
+        always_save_checkpoint=False, init_from="scratch", wandb_log=False, wandb_project="p",
+        dataset=str(dataset), gradient_accumulation_steps=1, batch_size=2, block_size=8, n_layer=1, n_head=1,
+        n_embd=16, dropout=0, bias=True, learning_rate=1e-3, max_iters=3, weight_decay=1e-1, beta1=0.9,
+        beta2=0.99, grad_clip=1.0, decay_lr=True, warmup_iters=100, lr_decay_iters=3, min_lr=1e-4,
+        backend="nccl", device="cpu", dtype="float32", compile=False,
+    )  # fmt: skip
+    lines = [
+        "import time",
+        "wandb_run_name = 'ft-' + str(time.time())",
+        *(f"{k} = {v!r}" for k, v in keys.items()),
+    ]
+    (tmp_path / "x.py").write_text("\n".join(lines))
+    train._main([str(tmp_path / "x.py")])
+    assert load(tmp_path)["config"].items() >= (keys | dict(optimizer="adamw", schedule="cosine")).items()
+
+
+def test_schedules():
+    cfg = parse(*flags(learning_rate=1, min_lr=0.2, warmup_iters=3, lr_decay_iters=103))
+
+    def rates(*steps, **keys):
+        return pytest.approx([train._learning_rate(replace(cfg, **keys), step) for step in steps])
+
+    assert rates(0, 2, 3, 28, 53, 103, 999) == [0.25, 0.75, 1, 0.6 + 0.4 * 0.5**0.5, 0.6, 0.2, 0.2]
+    assert rates(3, 60, 70, 100, schedule="linear", flat_fraction=0.6, lr_decay_iters=100) == [1, 1, 0.8, 0.2]
+    assert rates(2, 3, lr_decay_iters=3) == rates(2, 3, lr_decay_iters=0).expected == [0.75, 0.2]
+    assert rates(0, 999, decay_lr=False) == [1, 1]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_builds_and_steps(recipe):
+    cfg = parse(f"config/{recipe}")
+    with torch.device("meta" if cfg.n_embd > 128 else "cpu"):
+        model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(_ModelKeys)}, vocab_size=320))
+        idx = torch.zeros(1, cfg.block_size, dtype=torch.long)
+    optimizers = train._optimizers(model, cfg)
+    model(idx, idx)[1].backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert sum(len(optimizer.state) for optimizer in optimizers) == len(list(model.parameters()))

@@ -1,0 +1,103 @@
+"""Each generator against a solver that sees only the text."""
+
+import re
+from collections import Counter
+
+import pytest
+from support import TEXT, curve, flags, prepare
+
+import train
+from _errors import UserError
+from data._tasks import TASKS, TaskKeys
+
+
+def flipflop(seen):
+    assert seen[0] == "w" and seen[-1] == "r"
+    return re.findall(r"w(.)", "".join(seen))[-1]
+
+
+def selective_copy(seen):
+    source, copied = "".join(seen).split("|")
+    return source.replace(".", "")[len(copied)]
+
+
+def counting(seen):
+    name = seen[-1][len("print(")]
+    assert f"{name}=0" in seen
+    return str(" ".join(seen).rpartition(f"{name}=0")[2].count(f"{name}++"))
+
+
+def word_count(seen):
+    *sentences, _ = " ".join(seen).split(".")
+    return str(sentences[int(seen[-2].rstrip(":"))].split().count(seen[-1]))
+
+
+def examples(name, split, count=40, dataset="", grown=1, **keys):
+    task = TASKS[name](TaskKeys(task=name, **keys), dataset)
+    x, y = task.batch(split, 0, range(count), grown)
+    assert x.shape[1] <= task.longest
+    for inputs, targets in zip(x, y, strict=True):
+        words = [task.words[i] for i in inputs]
+        yield [(words[: t + 1], task.words[target]) for t, target in enumerate(targets) if target >= 0]
+
+
+@pytest.mark.parametrize(
+    "solve, keys",
+    [(flipflop, {}), (selective_copy, {}), (word_count, dict(task_size=4))]
+    + [(counting, dict(task_variables=n, task_size=512)) for n in (1, 3, 5)],
+)
+def test_the_answers_are_right(solve, keys):
+    for split, grown in [("train", 0.3), *((split, 1) for split in TASKS[solve.__name__].splits)]:
+        questions = [q for example in examples(solve.__name__, split, grown=grown, **keys) for q in example]
+        assert [solve(seen) for seen, _ in questions] == [answer for _, answer in questions]
+        assert max(Counter(answer for _, answer in questions).values()) < 0.7 * len(questions)
+
+
+@pytest.mark.parametrize(
+    "name, word, shares",
+    [
+        ("flipflop", "i", dict(id=0.4, sparse=0.49, dense=0.05)),
+        ("selective_copy", ".", dict(id=1 / 3, dense=1 / 5, sparse=1 / 2)),
+        ("counting", "a=0", dict(id=1 / 58, longer=1 / 108, shorter=1 / 18)),
+    ],
+)
+def test_the_splits_have_the_papers_proportions(name, word, shares):
+    for split, share in shares.items():
+        words = [
+            w
+            for example in examples(name, split, 30, task_size=512 if name != "counting" else 8192)
+            for w in example[-1][0]
+        ]
+        assert words.count(word) / len(words) == pytest.approx(share, rel=0.1)
+
+
+def test_every_read_and_every_copied_letter_is_scored():
+    assert all(len(example) == example[-1][0].count("r") for example in examples("flipflop", "id"))
+    assert all(len(example) == 64 for example in examples("selective_copy", "sparse"))
+
+
+def test_word_counting_takes_the_users_sentences(tmp_path):
+    prose = "".join(f"The cat saw {'the dog and ' * n}no bird. " for n in (0, 1, 2, 3, 4) * 40)
+    folder = str(prepare(tmp_path / "prose", prose))
+    for split, lengths in ("id", {5, 8}), ("longer", {11, 14, 17}):
+        passages = [
+            " ".join(e[0][0]).split(" .")[:-1]
+            for e in examples("word_count", split, dataset=folder, task_size=3)
+        ]
+        assert {
+            len(s.split()) for passage in passages for s in passage if s.split()[:2] == ["the", "cat"]
+        } == lengths
+    with pytest.raises(UserError, match="no sentences"):
+        next(
+            examples("word_count", "id", dataset=str(prepare(tmp_path / "poor", TEXT.replace(" ", "")[:300])))
+        )
+
+
+def test_cope_learns_flipflop_beyond_its_training_distribution(tmp_path, capsys):
+    train._main(
+        ["config/flipflop.py", *flags(out_dir=tmp_path, task_size=32, max_iters=200, lr_decay_iters=200)]
+    )
+    assert curve(tmp_path, "error/sparse")[0][1] > 30 and curve(tmp_path, "error/sparse")[-1][1] < 1
+    assert re.search(
+        r"sparse .*%.*%\n.*\nexample: +w .*\nexpected: (.*)\nanswered: \1\n", capsys.readouterr().out
+    )
