@@ -7,14 +7,26 @@ import triton
 import triton.language as tl
 
 from ._triton_tile import (
-    LOG2E, address, dot, interpolate, load, locate, logits_and_gates, positions, select, split_dot, store,
-)  # fmt: skip
+    LOG2E,
+    address,
+    dot,
+    interpolate,
+    load,
+    locate,
+    logits_and_gates,
+    positions,
+    select,
+    split_dot,
+    store,
+)
 
 SLACK = tl.constexpr(2e-4)  # well above the rounding of a position in a small table
 
 
 @triton.jit
-def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
+def prefix_sums(
+    x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr
+) -> tl.tuple:
     """Running sums along the keys of x (block, band) on top of carry (block,), and the next carry."""
     j = tl.arange(0, C.band)
     triangle = (j[:, None] <= j[None, :]).to(dtype)
@@ -27,14 +39,17 @@ def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.c
 @triton.jit
 def store_if(At: tl.tensor, x: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> None:
     if C.ptx:  # as in `interpolate`, this keeps the tile in its layout
-        code: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.f32 [$1], $2; mov.s32 $0, 0; }"
-        tl.inline_asm_elementwise(code, "=r,l,f,r", [At.to(tl.int64), x, mask.to(tl.int32)], tl.int32, False, 1)
+        code: tl.constexpr = "{.reg .pred p; setp.ne.s32 p, $3, 0; @p st.global.f32 [$1], $2; mov.s32 $0, 0;}"
+        operands = At.to(tl.int64), x, mask.to(tl.int32)
+        tl.inline_asm_elementwise(code, "=r,l,f,r", operands, tl.int32, is_pure=False, pack=1)
     else:
         tl.store(At, x, mask)
 
 
 @triton.jit
-def add_to_keys(X: tl.tensor, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr) -> None:
+def add_to_keys(
+    X: tl.tensor, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr
+) -> None:
     """X[keys] += w.T @ x. It is computed transposed, since Hopper's tensor cores want 64 rows."""
     pointers, mask = address((X, C.head_size), start, C.band, Tk, C)
     tl.atomic_add(pointers, dot(x.T, w.to(x.dtype), None, C).T, mask, sem="relaxed")
@@ -49,10 +64,10 @@ def read_ramp(R: tl.tensor, n: tl.tensor, end: tl.tensor, at_0: tl.tensor, drop:
 
 @triton.jit(do_not_specialize=["H", "Tq", "Tk", "P"])
 def query_kernel(
-    Q: tl.tuple, K: tl.tuple, V: tl.tuple, KGate: tl.tuple, Out: tl.tuple, DOut: tl.tuple, DQ: tl.tuple,
-    DKBand: tl.tensor, DVBand: tl.tensor, DKGateBand: tl.tensor,
-    Z: tl.tensor, DZ: tl.tensor, R: tl.tensor, Stats: tl.tensor, Rows: tl.tensor, padded: tl.tensor,
-    H: tl.tensor, Tq: tl.tensor, Tk: tl.tensor, P: tl.tensor, scale: tl.tensor, C: tl.constexpr,
+    Q: tl.tuple, K: tl.tuple, V: tl.tuple, DOut: tl.tuple, KGate: tl.tuple, Out: tl.tuple, DQ: tl.tuple,
+    DKBand: tl.tensor, DVBand: tl.tensor, Stats: tl.tensor, Rows: tl.tensor, padded: tl.tensor,
+    H: tl.tensor, Tq: tl.tensor, Tk: tl.tensor, scale: tl.tensor,
+    DKGateBand: tl.tensor, Z: tl.tensor, DZ: tl.tensor, R: tl.tensor, P: tl.tensor, C: tl.constexpr,
 ) -> None:  # fmt: skip
     """dq and dz of a block of queries. Its band's share of dk and dv goes, unscaled, into float32 sums."""
     head, first = locate(Tq, True, C)
@@ -64,7 +79,7 @@ def query_kernel(
     Stats += head * 4 * Tq
     lse = tl.load(Stats + rows, rows < Tq, other=1e30)  # rows past the end weigh nothing, and are capped
     edge = tl.load(Stats + Tq + first).to(tl.int32)
-    Rows += head * 2 * padded + rows  # for the key kernel, which so needs no mask on them
+    Rows += head * 2 * padded + rows  # in whole blocks, so that the key kernel reads them without a mask
     tl.store(Rows, lse)
     tl.store(Rows + padded, delta)
 
@@ -80,7 +95,9 @@ def query_kernel(
     count = whole_count.to(tl.float64) + tl.load(Stats + 3 * Tq + rows, rows < Tq, other=0.0)
     dg_carry = tl.zeros([C.block], tl.float32)
     mass_carry, ramp_carry = dg_carry, dg_carry
-    for start in tl.range(edge, tl.minimum(first + C.block, Tq) + Tk - Tq, C.band, num_stages=1, disable_licm=True):  # the band
+    # The band, left to right. Hoisting its many addresses out of the loop would spill registers.
+    stop = tl.minimum(first + C.block, Tq) + Tk - Tq
+    for start in tl.range(edge, stop, C.band, num_stages=1, disable_licm=True):
         k, v = load(K, start, C.band, Tk, C), load(V, start, C.band, Tk, C)  # (band, width)
         k_gate = load(KGate, start, C.band, Tk, C) if C.gate_keys else k
         s, g = logits_and_gates(q, k, k_gate, start, rows + Tk - Tq, scale, C)  # (block, band)
@@ -89,20 +106,20 @@ def query_kernel(
         bias, slope, n, fraction = interpolate(Z + table, p, P, C)
         weights = tl.exp2(s + bias * LOG2E - lse[:, None])
         dl = weights * (dot(dout, v.T, None, C) - delta[:, None])
-        dbias = tl.where(p < cap, dl, 0.0)
+        dbias = tl.where(p < cap, dl, 0.0)  # at the cap the bias is a constant
         dg, dg_carry = prefix_sums(dbias * slope, dg_carry, q.dtype, False, C)
         dgate = dg * (g - g * g)
 
-        if C.ramp:  # each key stores R at the whole numbers in (p - g, p], a little widened
+        if C.ramp:  # each key stores R at the whole numbers in [p - g, p], widened: twice is harmless
             mass, mass_carry = prefix_sums(dbias, mass_carry, q.dtype, False, C)
             ramp, ramp_carry = prefix_sums(mass * g, ramp_carry, q.dtype, True, C)  # R(p - g)
             At, gap = (R + table)[:, None] + n, g - (p - n.to(tl.float32))
             store_if(At, ramp - mass * gap, gap > -SLACK, C)
             store_if(At - 1, ramp, gap > 1 - SLACK, C)  # an open gate can span two
         else:
-            At, uncapped = (DZ + table)[:, None] + n, (p < cap) & (dl != 0)
-            tl.atomic_add(At, dl - dl * fraction, uncapped, sem="relaxed")
-            tl.atomic_add(At + 1, dl * fraction, uncapped & (n < P - 2), sem="relaxed")
+            At = (DZ + table)[:, None] + n
+            tl.atomic_add(At, dbias - dbias * fraction, dbias != 0, sem="relaxed")
+            tl.atomic_add(At + 1, dbias * fraction, (dbias != 0) & (n < P - 2), sem="relaxed")
 
         if C.gate_keys:
             dq = dot(dgate, k_gate, dq, C)
@@ -144,15 +161,14 @@ def key_kernel(
 
     # Any block of queries may have these keys in its band. Find each run of blocks that do not, so that the
     # inner loop needs no test. 32 at a time fit one warp, which keeps the bounds in its uniform registers.
-    stop = tl.maximum(first - (Tk - Tq), 0) // C.block * C.block
-    while stop < Tq:
-        blocks = stop + tl.arange(0, 32) * C.block
-        far = tl.load(Stats + Tq + blocks, blocks < Tq, other=0.0) > first
-        horizon = tl.minimum(stop + 32 * C.block, Tq)
-        begin = tl.min(tl.where(far, blocks, horizon))
-        stop = tl.minimum(tl.min(tl.where(far | (blocks < begin), horizon, blocks)), horizon)
-        for start in range(begin, stop, C.far):
-            rows = tl.multiple_of(start, 16) + tl.arange(0, C.far)
+    stop, blocks = tl.maximum(first - (Tk - Tq), 0) // C.block, tl.cdiv(Tq, C.block)
+    while stop < blocks:
+        i, horizon = stop + tl.arange(0, 32), tl.minimum(stop + 32, blocks)
+        far = tl.load(Stats + Tq + i * C.block, i < blocks, other=0.0) > first
+        begin = tl.min(tl.where(far, i, horizon))
+        stop = tl.min(tl.where(far | (i < begin), horizon, i))
+        for start in range(begin * C.block, stop * C.block, C.far):
+            rows = start + tl.arange(0, C.far)
             q, dout = load(Q, start, C.far, Tq, C), load(DOut, start, C.far, Tq, C)  # (far, width)
             lse, delta = tl.load(Rows + rows), tl.load(Rows + padded + rows)
             weights = tl.exp2(dot(k, q.T, None, C) * (scale * LOG2E) - lse[None, :])  # (block, far)

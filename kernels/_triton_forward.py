@@ -7,7 +7,9 @@ from ._triton_tile import LOG2E, dot, interpolate, load, locate, logits_and_gate
 
 
 @triton.jit
-def softmax_step(softmax: tl.tuple, x: tl.tensor, factor: tl.tensor, v: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def softmax_step(
+    softmax: tl.tuple, x: tl.tensor, factor: tl.tensor, v: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
     """Fold base-2 logits x * factor, for factor >= 0, into the running (output, row maximum, row sum)."""
     acc, old_peak, total = softmax
     peak = tl.maximum(old_peak, tl.max(x, 1) * factor)
@@ -50,7 +52,7 @@ def forward_kernel(
     # The band, right to left: the tiles that the causal mask touches, then on until every row is capped.
     edge = (first + Tk - Tq) // C.block * C.block
     last = (tl.minimum(first + C.block, Tq) + Tk - Tq - 1) // C.band * C.band
-    tl.assume(last + 1 - edge > 0)  # else ptxas sees a path round this loop, and serialises Hopper's products
+    tl.assume(last + 1 - edge > 0)  # if ptxas sees a way round this loop, it serialises Hopper's products
     for back in tl.range(0, last + 1 - edge, C.band, num_stages=1):
         softmax, count = band_step(softmax, count, inputs, last - back, rows + Tk - Tq, Tk, C)
     while (edge > 0) & (tl.max((count < P - 1).to(tl.int32)) > 0):

@@ -42,7 +42,7 @@ def load(X: tl.tuple, start: tl.tensor, N: tl.constexpr, T: tl.tensor, C: tl.con
 
 @triton.jit
 def store(X: tl.tuple, start: tl.tensor, x: tl.tensor, T: tl.tensor, C: tl.constexpr) -> None:
-    pointers, mask = address(X, start.to(tl.int64), C.block, T, C)
+    pointers, mask = address(X, start.to(tl.int64), C.block, T, C)  # outputs interleave their heads
     tl.store(pointers, x, mask)
 
 

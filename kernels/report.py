@@ -1,0 +1,192 @@
+"""Compile what the launcher would launch, for GPUs that need not be there: python -m kernels.report
+
+It prints each kernel's registers, spills and shared memory, and the machine instructions in its inner
+loops beside those of plain flash attention with the same tiles. These are counts, not times.
+"""
+
+import argparse
+import itertools
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from . import _triton
+from ._plain_flash import flash_kernel
+
+_SHARED_LIMITS = {  # bytes per block
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_89": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+    "gfx942": 65_536,
+}
+_DTYPES = ("bfloat16", "float16", "float32")
+_YARDSTICKS = {
+    "band diagonal": "flash forward",
+    "band forward": "flash forward",
+    "far forward": "flash forward",
+    "far dq": "flash dq",
+    "far dk dv": "flash dk dv",
+}
+
+
+class _Case(NamedTuple):
+    target: str
+    dtype: str
+    head_size: int
+    npos: int
+    gate_keys: bool
+
+
+def _expand(text: str) -> list[_Case]:
+    """The cases that a command-line argument stands for."""
+    match = re.fullmatch(r"(\w+)(?:,(\w+)(?:,([1-9]\d*)(?:,([1-9]\d*)(,gate_keys)?)?)?)?", text)
+    if not match or match[1] not in _SHARED_LIMITS or match[2] not in (None, *_DTYPES):
+        raise ValueError(f"bad case {text!r}: targets are {', '.join(_SHARED_LIMITS)}; dtypes are {_DTYPES}")
+    target, dtype, head_size, npos, gate_keys = match.groups()
+    dtypes, sizes = [dtype] if dtype else _DTYPES, [int(head_size)] if head_size else [24, 64, 128]
+    tables = [(int(npos), bool(gate_keys))] if npos else [(64, False), (64, True), (512, False), (512, True)]
+    return [_Case(target, d, size, *table) for d, size, table in itertools.product(dtypes, sizes, tables)]
+
+
+@contextmanager
+def _compile_only(target: str) -> Iterator[list]:
+    """Within this, a launch compiles for `target`, runs nothing, and joins the list."""
+    gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, 64)
+    driver = SimpleNamespace(
+        get_current_device=lambda: target, get_current_stream=lambda _: 0, get_current_target=lambda: gpu
+    )
+    compiled, run = [], triton.JITFunction.run
+
+    def compile_it(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        compiled.append(run(kernel, *args, **kwargs | {"warmup": True}))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(triton.JITFunction, "run", compile_it),
+    ):
+        yield compiled
+
+
+def _read_nvidia(kernel: Any) -> tuple[int, int, list[tuple[str, str]]]:
+    """Registers, spilled bytes, and the code as (label, instruction)."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+    registers, spills = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
+    code = [(hex(int(at, 16)), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", text)]
+    return int(registers), int(spills), code
+
+
+def _read_amd(kernel: Any) -> tuple[int, int, list[tuple[str, str]]]:
+    text = kernel.asm["amdgcn"]
+    registers, spills = (re.findall(rf"; {key}: (\d+)", text)[0] for key in ("TotalNumVgprs", "ScratchSize"))
+    text = re.sub(r"(?m)\s*;.*|^\t\..*|^\.Ltmp.*", "", text)  # comments, directives and debugging labels
+    return int(registers), int(spills), re.findall(r"(?m)^(?:(\.LBB\w+):\s*)?\t(\w.*)", text)
+
+
+def _inner_loops(code: list[tuple[str, str]]) -> list[list[str]]:
+    """The bodies of the innermost loops that take an exponential, which only those over pairs do."""
+    index = {label: i for i, (label, _) in enumerate(code)}
+    exponentials = [i for i, (_, line) in enumerate(code) if re.search("MUFU.EX2|v_exp_f32", line)]
+    jumps = [(i, line.split()[-1]) for i, (_, line) in enumerate(code) if re.search("BRA|s_c?branch", line)]
+    loops = [range(index[label], i + 1) for i, label in jumps if index.get(label, i) < i]
+    end = max(i for i, (_, line) in enumerate(code) if re.search("EXIT|s_endpgm", line))  # slow paths follow
+    loops = [loop for loop in loops if end not in loop and any(i in loop for i in exponentials)]
+    inner = [a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops)]
+    return [[code[i][1] for i in loop] for loop in inner]
+
+
+def _measure(case: _Case, flash: bool) -> Iterator[dict]:
+    """One row per inner loop. Lengths and head counts are not compiled in, so small inputs serve."""
+    dtype = getattr(torch, case.dtype)
+    q, k, v, k_gate = torch.empty(1, 128, 4, 16, case.head_size, dtype=dtype).permute(2, 0, 3, 1, 4)
+    z = torch.empty(1, 16, 128, case.npos)
+    inputs = q, k, v, z, k_gate if case.gate_keys else None
+    loops = [["band diagonal", "band forward", "far forward"], ["far dq", "band backward"], ["far dk dv"]]
+    with _compile_only(case.target) as compiled:
+        out, stats = _triton.forward(*inputs, 0.125)
+        _triton.backward(out, *inputs, out, stats, 0.125)
+        constants, options = _triton.configure(q)
+        for loop in ("forward", "dk dv", "dq") if flash else ():
+            flash_kernel[(1,)](q, k, v, out, z, z, out, q.stride(2), 128, 0.125, loop, constants, **options)
+            loops.append([f"flash {loop}"])
+    for names, kernel in zip(loops, compiled, strict=True):
+        registers, spills, code = (_read_nvidia if constants.ptx else _read_amd)(kernel)
+        tensor_memory = getattr(kernel.metadata, "tmem_size", None) or 0  # sm_100 has 512 columns
+        for loop, body in zip(names, _inner_loops(code), strict=True):
+            pairs = constants.block.value * (constants.band if "band" in loop else constants.far).value
+            yield case._asdict() | {
+                "loop": loop,
+                "registers": registers,
+                "spills": spills,
+                "shared": kernel.metadata.shared,
+                "fits": kernel.metadata.shared <= _SHARED_LIMITS[case.target] and tensor_memory <= 512,
+                "instructions": round(len(body) * 64 * 64 / pairs * options["num_warps"] / 4),
+                "tensor_core": sum(bool(re.search("MMA|v_mfma", line)) for line in body),
+                "opcodes": Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in body),
+            }
+
+
+def _print(rows: list[dict]) -> None:
+    print("\n{target}, {dtype}, head size {head_size}, npos {npos}, gate keys {gate_keys}".format(**rows[0]))
+    print(f"  {'loop':14} registers  spills  shared  tensor core  per 64 x 64 pairs  over flash")
+    instructions = {row["loop"]: row["instructions"] for row in rows}
+    for row in rows:
+        flash = instructions.get(_YARDSTICKS.get(row["loop"]))
+        print(
+            "  {loop:14} {registers:9} {spills:7} {shared:7} {tensor_core:12} {instructions:18}".format(**row)
+            + (f"{row['instructions'] / flash:12.2f}" if flash else "")
+            + ("" if row["fits"] else "  DOES NOT FIT"),
+            flush=True,
+        )
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="TARGET[,DTYPE[,HEAD_SIZE[,NPOS[,gate_keys]]]]",
+        help="as in sm_90,bfloat16,64,64. What is left out is swept; no case at all sweeps every target",
+    )
+    parser.add_argument("--json", metavar="FILE", help="also write the rows here, with each loop's opcodes")
+    args = parser.parse_args()
+    if _triton.INTERPRETED:
+        parser.error("the interpreter compiles nothing: unset TRITON_INTERPRET")
+    try:
+        cases = [case for text in args.cases or _SHARED_LIMITS for case in _expand(text)]
+    except ValueError as error:
+        parser.error(str(error))
+
+    print(f"Triton {triton.__version__}, compiled only. Spills and shared memory are in bytes.")
+    rows = []
+    for case in cases:
+        # Flash attention has no table and no gate keys, so one yardstick per head size is enough.
+        rows.append(list(_measure(case, flash=case.npos == 64 and not case.gate_keys)))
+        _print(rows[-1])
+    if args.json:
+        Path(args.json).write_text(json.dumps(sum(rows, [])))
+    if not all(row["fits"] for row in sum(rows, [])):
+        sys.exit("error: a kernel does not fit its card: change TILES in kernels/_triton.py")
+
+
+if __name__ == "__main__":
+    _main()
