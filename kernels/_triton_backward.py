@@ -120,6 +120,7 @@ def query_kernel(
             At = (DZ + table)[:, None] + n
             tl.atomic_add(At, dbias - dbias * fraction, dbias != 0, sem="relaxed")
             tl.atomic_add(At + 1, dbias * fraction, (dbias != 0) & (n < P - 2), sem="relaxed")
+            mass_carry += tl.sum(dbias, 1)
 
         if C.gate_keys:
             dq = dot(dgate, k_gate, dq, C)
@@ -131,16 +132,19 @@ def query_kernel(
         add_to_keys(DVBand + sums, start, weights, dout, Tk, C)
     store(select(DQ, head, H), first, dq * scale, Tq, C)
 
+    # A whole row of dl sums to 0, but for the rounding of `out`. With small counts, that would swamp dz[0].
+    never_capped = whole_count < cap - SLACK
     if C.ramp:  # dz is the second difference of R
         tl.debug_barrier()  # other threads of this program stored it
-        end = tl.minimum(whole_count - SLACK, cap)
-        drop = tl.where(whole_count < cap - SLACK, 0.0, mass_carry)  # a whole row of dl sums to exactly 0
+        end, drop = tl.minimum(whole_count - SLACK, cap), tl.where(never_capped, 0.0, mass_carry)
         for column in range(0, P, 32):
             m = column + tl.arange(0, 32)[None, :]
             dz = read_ramp(R + table, m - 1, end, ramp_carry, drop)
             dz += read_ramp(R + table, m + 1, end, ramp_carry, drop)
             dz -= 2 * read_ramp(R + table, m, end, ramp_carry, drop)
             tl.store((DZ + table)[:, None] + m, tl.where(m < P - 1, dz, 0.0), (rows < Tq)[:, None] & (m < P))
+    else:
+        tl.atomic_add(DZ + table, -mass_carry, never_capped, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["H", "Tq", "Tk"])

@@ -5,7 +5,6 @@ loops beside those of plain flash attention with the same tiles. These are count
 """
 
 import argparse
-import itertools
 import json
 import re
 import subprocess
@@ -35,7 +34,17 @@ _SHARED_LIMITS = {  # bytes per block
     "sm_120": 101_376,
     "gfx942": 65_536,
 }
-_DTYPES = ("bfloat16", "float16", "float32")
+_VARIANTS = [  # dtype, head size, npos, gate keys: each column of the tile table at its largest, and more
+    ("bfloat16", 64, 64, False),
+    ("bfloat16", 64, 64, True),
+    ("bfloat16", 64, 512, True),
+    ("bfloat16", 128, 64, False),
+    ("float16", 128, 64, True),
+    ("float16", 128, 512, True),
+    ("float16", 24, 512, False),
+    ("float32", 64, 64, True),
+    ("float32", 128, 64, True),
+]
 _YARDSTICKS = {
     "band diagonal": "flash forward",
     "band forward": "flash forward",
@@ -55,13 +64,12 @@ class _Case(NamedTuple):
 
 def _expand(text: str) -> list[_Case]:
     """The cases that a command-line argument stands for."""
-    match = re.fullmatch(r"(\w+)(?:,(\w+)(?:,([1-9]\d*)(?:,([1-9]\d*)(,gate_keys)?)?)?)?", text)
-    if not match or match[1] not in _SHARED_LIMITS or match[2] not in (None, *_DTYPES):
-        raise ValueError(f"bad case {text!r}: targets are {', '.join(_SHARED_LIMITS)}; dtypes are {_DTYPES}")
-    target, dtype, head_size, npos, gate_keys = match.groups()
-    dtypes, sizes = [dtype] if dtype else _DTYPES, [int(head_size)] if head_size else [24, 64, 128]
-    tables = [(int(npos), bool(gate_keys))] if npos else [(64, False), (64, True), (512, False), (512, True)]
-    return [_Case(target, d, size, *table) for d, size, table in itertools.product(dtypes, sizes, tables)]
+    if text in _SHARED_LIMITS:
+        return [_Case(text, *variant) for variant in _VARIANTS]
+    match = re.fullmatch(r"(\w+),(bfloat16|float16|float32),([1-9]\d*),([1-9]\d*)(,gate_keys)?", text)
+    if not match or match[1] not in _SHARED_LIMITS or int(match[3]) > 128:
+        raise ValueError(f"{text!r} is no case: see --help. The targets are {', '.join(_SHARED_LIMITS)}")
+    return [_Case(match[1], match[2], int(match[3]), int(match[4]), bool(match[5]))]
 
 
 @contextmanager
@@ -164,8 +172,8 @@ def _main() -> None:
     parser.add_argument(
         "cases",
         nargs="*",
-        metavar="TARGET[,DTYPE[,HEAD_SIZE[,NPOS[,gate_keys]]]]",
-        help="as in sm_90,bfloat16,64,64. What is left out is swept; no case at all sweeps every target",
+        metavar="TARGET[,DTYPE,HEAD_SIZE,NPOS[,gate_keys]]",
+        help="as in sm_90,bfloat16,64,64. A bare target stands for nine cases; the default is every target",
     )
     parser.add_argument("--json", metavar="FILE", help="also write the rows here, with each loop's opcodes")
     args = parser.parse_args()
