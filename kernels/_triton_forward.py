@@ -60,6 +60,7 @@ def forward_kernel(
             softmax, count = band_step(softmax, count, inputs, edge - C.band - back, None, None, C)
         edge -= C.block
 
+    edge = tl.max(tl.full([32], edge, tl.int32))  # changes nothing, but shows ptxas that a warp agrees on it
     for start in range(0, edge, C.far):  # the far region: no mask, no gates, no bias
         s = dot(q, load(K, start, C.far, None, C).T, None, C)  # (block, far)
         softmax = softmax_step(softmax, s, scale * LOG2E, load(V, start, C.far, None, C), C)

@@ -94,8 +94,10 @@ def positions(g: tl.tensor, count: tl.tensor, C: tl.constexpr) -> tl.tensor:
 @triton.jit
 def interpolate(Z: tl.tensor, p: tl.tensor, P: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Each position's bias, slope, table index and fraction. Z (block,) points to the rows of z."""
-    # The cap is the far end of the last segment, so n + 1 is always in the row. A NaN lands there too.
-    n = tl.minimum(p, (P - 2).to(tl.float32)).to(tl.int32)
+    # The cap is the far end of the last segment, so n + 1 is always in the row. Unsigned bits order as
+    # positions do, and send a NaN to that segment too, whatever the back end's minimum makes of one.
+    last = (P - 2).to(tl.float32).to(tl.uint32, bitcast=True)
+    n = tl.minimum(p.to(tl.uint32, bitcast=True), last).to(tl.float32, bitcast=True).to(tl.int32)
     fraction = tl.clamp(p - n.to(tl.float32), 0.0, 1.0)
     At = Z[:, None] + n
     if C.ptx:  # tl.load would move the tile out of the tensor cores' layout and back, through shared memory

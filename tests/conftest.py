@@ -25,6 +25,10 @@ def launcher(monkeypatch):
 
     if not _triton.INTERPRETED:
         return _triton
+    try:
+        _triton.check_interpreter(torch.float32)
+    except ValueError as error:
+        pytest.skip(str(error))
     builder, cast = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.cast_impl
 
     def widen(x):  # NumPy has no bfloat16, so the interpreter holds its bits as integers

@@ -15,7 +15,7 @@ interpreted = pytest.mark.skipif(not _triton.INTERPRETED, reason="only the inter
 
 
 class Watch:
-    """Fails on an access outside the launch's tensors, and on one whose result a GPU's timing would decide."""
+    """Fails on an access outside the launch's tensors, and on one that would race on a GPU."""
 
     def __init__(self):
         self.barriers, self.kinds = 0, set()
