@@ -1,0 +1,210 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import _counts
+import _figures
+import _probe
+import checkpoint
+import eval as evaluate
+import plot
+import train
+from _errors import UserError
+from data import _tokenizers, prepare_text
+from model import GPT, GPTConfig
+
+pytest.importorskip("matplotlib")
+AWKWARD = "</script><!--<script> $x$ $\\no$ DATA 中文\0\x1b[2J\u202e\n&lt;"
+SMALL = (
+    "--n_layer=2 --n_head=2 --n_embd=16 --npos=8 --init_std=0.3 --batch_size=2 --eval_iters=1 --device=cpu"
+)
+
+
+def small_run(out, *flags):
+    train._main(
+        [*SMALL.split(), "--max_iters=2", "--gradient_accumulation_steps=1", f"--out_dir={out}", *flags]
+    )
+    return out
+
+
+@pytest.fixture(scope="module")
+def text_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plot")
+    (folder / "text.txt").write_text("Some plain text. " * 50)
+    prepare_text._main([str(folder / "text.txt"), f"--out_dir={folder / 'data'}", "--tokenizer=byte"])
+    return small_run(folder / "_run $\\no$", f"--dataset={folder / 'data'}", "--block_size=16")
+
+
+def page_data(path):
+    return json.loads(re.search(r"heads\} = (.*);", path.read_text("utf-8"))[1])
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [{"pos": pos} for pos in ("cope", "cope+abs", "cope+rel", "cope+rope")]
+    + [{"cope_gate": "separate"}, {"cope_gate": "values"}, {"cope_kind": "alibi"}, {"cope_kind": "mlp"}]
+    + [{"cope_scaled": True}, {"cope_shared": False}, {"cope_every": 2}],
+    ids=str,
+)
+@torch.no_grad()
+def test_the_attention_shown_is_the_one_that_the_model_uses(variant):
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(vocab_size=9, n_layer=3, n_head=2, n_embd=16, npos=5, **variant))
+    for weight in model.parameters():
+        weight.normal_(std=0.5)
+    ids, outputs = torch.randint(9, (1, 20)), []
+    model.h[2].attn.c_proj.register_forward_pre_hook(lambda _, args: outputs.append(args[0]))
+    v = _probe.layers(model, ids)[2].v
+    (head,) = _counts.heads(model, ids[0].tolist(), [2], [1])
+    np.testing.assert_allclose(head.attention @ v[0, 1].numpy(), outputs[0][0, :, 8:], atol=1e-5)
+    assert head.counts[10, 7] == pytest.approx(min(4, head.gates[10, 7:11].sum())) and head.counts.max() == 4
+    assert not any(np.triu(values, 1).any() for values in head[1:])
+
+
+def test_position_alone_leaves_out_the_content():
+    model = GPT(GPTConfig(vocab_size=9, n_layer=1, n_head=1, n_embd=8, init_std=0.5, cope_kind="alibi"))
+    (head,) = _counts.heads(model, list(range(9)), [0], [0])
+    expected = torch.tensor(-head.counts[-1] / 256).softmax(0)  # a lone head's slope is 2 ** -8
+    np.testing.assert_allclose(head.by_position[-1], expected, atol=1e-6)
+
+
+def test_the_summary_of_a_head_that_counts_letters():
+    tokens = list("A.B.A.B.")
+    gates = np.tril(np.tile([1, 0, 1, 0], (8, 2)))
+    head = _counts.Head("", gates, gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=3), gates, gates)
+    assert _counts.summary(head, tokens, 3) == (
+        "mean gate 0.56; cap reached in 6 tokens (50% of queries); opens most on  A 1.00  B 1.00  . 0.00"
+    )
+    assert "cap not reached" in _counts.summary(head, tokens, 4)
+
+
+def test_labels_are_visible_and_whole():
+    tokenizer = _tokenizers.named("byte")
+    labels = _counts.labels(tokenizer, tokenizer.encode("a 中\n\t\x1b\u202e"))
+    assert labels == ["a", "␣", "…", "…", "中", "↵", "\\t", "\\x1b", "…", "…", "\\u202e"]
+    assert _figures.drawable(["é\U00013000"]) == ["é\\U00013000"]  # none of the fonts has hieroglyphs
+
+
+def test_awkward_text_stays_text(text_run, tmp_path, capsys):
+    (tmp_path / "start.txt").write_text(AWKWARD, "utf-8")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        plot._main(
+            [f"--out_dir={text_run}", f"--start=FILE:{tmp_path / 'start.txt'}", "--layers=1", "--heads=0"]
+        )
+    out = capsys.readouterr().out
+    assert re.findall("layer.*head .", out) == ["layer 1, head 0"] and out.replace("\n", "").isprintable()
+    assert (text_run / "counts.png").read_bytes().startswith(b"\x89PNG")
+    shown = "".join(page_data(text_run / "counts.html")["tokens"]).replace("…", "")
+    assert shown == "</script><!--<script>␣$x$␣$\\no$␣DATA␣中文\\x00\\x1b[2J\\u202e↵&lt;"
+
+
+def test_a_task_brings_its_own_example(tmp_path, monkeypatch):
+    monkeypatch.setattr(plot, "_DRAWN", 1)
+    out = small_run(tmp_path, "--task=selective_copy", "--task_size=4", "--cope_every=2")
+    plot._main([f"--out_dir={out}", f"--picture={tmp_path / 'new/a.svg'}"])
+    data = page_data(tmp_path / "new/a.html")
+    assert len(data["tokens"]) == 12 and data["tokens"][8] == "|"
+    assert [head["name"] for head in data["heads"]] == ["layer 0, head 0", "layer 0, head 1"]
+    with pytest.raises(UserError, match="'Z' is not one of this task's words"):
+        plot._main([f"--out_dir={out}", "--start=A . Z"])
+
+
+def test_a_model_without_cope_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"no CoPE \(pos=rope\)"):
+        plot._main([f"--out_dir={small_run(tmp_path, '--task=flipflop', '--pos=rope')}"])
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ([], "no text"),
+        (["--layers=2"], "layers must be among 0, 1"),
+        (["--heads=-1"], "heads must be among 0, 1"),
+        (["--start=" + "a" * 1025], "1025 tokens; shorten it to 1024"),
+        (["--picture=a.html"], "must end in .png"),
+        (["--start=two", "words"], "Quote the text"),
+        (["nowhere"], "there is no nowhere"),
+    ],
+)
+def test_mistakes_are_explained(text_run, flags, message):
+    with pytest.raises(UserError, match=message):
+        plot._main([f"--out_dir={text_run}", *flags])
+
+
+def test_curves(text_run, tmp_path):
+    lengths, other = str(tmp_path / "lengths.json"), tmp_path / "other.jsonl"
+    results = evaluate._main([f"--out_dir={text_run}", "--lengths=4,8", f"--json={lengths}"])
+    other.write_text(
+        '{"step": 5, "loss": 2, "lr": 1, "error/id": 50}\n{"step": 6, "lo'
+    )  # still being written
+    names = [str(text_run), str(other), lengths]
+    curves = plot._curves(names)
+    assert curves.pop(("length", "loss")) == {lengths: [(r["length"], r["loss"]) for r in results]}
+    assert curves.pop(("step", "error/id")) == {str(other): [(5, 50)]}
+    steps = {y: [[x for x, _ in points] for points in runs.values()] for (_, y), runs in curves.items()}
+    assert steps == {"loss": [[1, 2], [5]], "val_loss": [[0, 2]]}
+    plot._main([*names, f"--picture={tmp_path / 'a.svg'}"])
+    assert f"<!-- {text_run} -->" in (tmp_path / "a.svg").read_text("utf-8")  # the legend
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"\xff\n", b"words\n", b"[1]", b'[{"val_loss": 1}]', b'{"step": 1}\n']
+)
+def test_a_file_without_a_curve_is_refused(tmp_path, content):
+    (tmp_path / "log.jsonl").write_bytes(content)
+    with pytest.raises(UserError, match="log.jsonl has no curve"):
+        plot._main([str(tmp_path)])
+
+
+POINTING = """<script>
+const shown = [...document.querySelectorAll("#text span")];
+const counts = () => shown.map(span => span.dataset.count);
+const point = i => shown[i].dispatchEvent(new MouseEvent("mouseenter"));
+$("head").selectedIndex = 1;
+const rows = shown.map((_, i) => (point(i), counts()));
+shown[20].click();
+point(17);
+const seen = {rows, held: counts(), readout: $("readout").textContent, tokens: shown.map(s => s.textContent)};
+document.body.textContent = JSON.stringify(seen);
+</script>"""
+
+
+@pytest.mark.heavy
+def test_the_page_in_a_browser(text_run, tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    plot._main(
+        [f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"]
+    )
+    page = tmp_path / "a.html"
+    tokens = page_data(page)["tokens"]
+    page.write_text(page.read_text("utf-8") + POINTING, "utf-8")
+    flags = (
+        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
+    )
+    command = [
+        browser,
+        *flags.split(),
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+        page.as_uri(),
+    ]
+    command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
+    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+    model = checkpoint._restore(checkpoint._load(text_run / "ckpt.pt"), torch.device("cpu"))
+    (head,) = _counts.heads(model, list(AWKWARD.encode()), [1], [1])
+    assert seen["tokens"] == tokens and seen["held"] == seen["rows"][20]
+    counts = [[float(count or 0) for count in row] for row in seen["rows"]]
+    np.testing.assert_allclose(counts, head.counts, atol=0.051)  # they are shown to one decimal
+    readout = [float(number) for number in re.findall(r"[\d.]+", seen["readout"])]
+    np.testing.assert_allclose(readout, [20, 17, *(values[20, 17] for values in head[1:])], atol=0.0051)
