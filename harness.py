@@ -1,0 +1,150 @@
+"""Run tasks of EleutherAI's lm-eval, such as HellaSwag, on a checkpoint."""
+
+import itertools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from tqdm import tqdm
+
+import checkpoint
+from _errors import UserError, extra, require, run
+from _runtime import DeviceKeys, Runtime
+from configurator import configure
+from data._tokenizers import from_spec
+from sample import _generate
+
+__all__: list[str] = []
+
+
+@dataclass(kw_only=True)
+class _HarnessConfig(DeviceKeys):
+    """python harness.py --out_dir=DIR --tasks=hellaswag [--key=value ...]"""
+
+    out_dir: str = "out"  # the run to measure
+    init_from: str = "resume"  # resume (the run in out_dir), a checkpoint's path, or gpt2[-medium|-large|-xl]
+    tasks: list[str] = field(default_factory=list)  # lm-eval's names, or the paths of tasks' YAML files
+    num_fewshot: int | None = None  # solved examples before each question; auto: as the task says
+    limit: int = 0  # use only so many questions of each task; 0: all
+    batch_tokens: int = 4096  # tokens in a forward pass, or one window if that is more
+    attn: Literal["auto", "triton", "eager", "reference"] = "auto"  # or triton, eager, reference
+    json: str = ""  # also write the results to this file
+
+    def __post_init__(self) -> None:
+        require(self.tasks, "name the tasks to run, as in --tasks=hellaswag,lambada_openai")
+        require(min(self.limit, self.num_fewshot or 0) >= 0, "limit and num_fewshot must not be negative")
+        require(self.batch_tokens > 0, "batch_tokens must be positive")
+        require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
+
+
+class _Adapter:
+    """The abstract methods of lm-eval's TemplateLM, which `_adapt` mixes in: lm-eval may not be installed."""
+
+    def __init__(self, cfg: _HarnessConfig) -> None:
+        super().__init__()
+        self.rt, state = Runtime(cfg), checkpoint._load_trained(cfg.out_dir, cfg.init_from)
+        self.model = checkpoint._restore(state, self.rt.device, cfg.attn)
+        self.vocabulary = from_spec(state["tokenizer"])
+        self.window, self.batch_tokens = self.model.config.block_size, cfg.batch_tokens
+
+    @property
+    def eot_token_id(self) -> int:
+        """What stands before a text that has no context, as in sample.py."""
+        return self.vocabulary.eot or 0
+
+    def tok_encode(self, string: str, **_: Any) -> list[int]:
+        try:
+            return self.vocabulary.encode(string)
+        except UserError as error:
+            cause = str(error).removesuffix("; leave it out")
+            raise UserError(f"{cause}\nThese tasks need a model of bytes or of tiktoken's tokens") from error
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        """The log-probability of each continuation, and whether greedy decoding would write it."""
+        windows = []  # the request, the tokens, and how many of the last ones are scored
+        for number, (_, context, continuation) in enumerate(requests):
+            ids = (context or [self.eot_token_id]) + continuation
+            for start in range(len(ids) - len(continuation), len(ids), self.window):
+                end = min(start + self.window, len(ids))
+                windows.append((number, ids[max(0, end - self.window - 1) : end], end - start))
+        windows.sort(key=lambda window: len(window[1]))  # so that a batch has little padding
+
+        results = [(0.0, True)] * len(requests)
+        with tqdm(total=len(windows), desc="Scoring", disable=None) as bar, torch.no_grad():
+            while windows:
+                size = min(len(windows), max(1, self.batch_tokens // len(windows[-1][1])))
+                batch = [windows.pop() for _ in range(size)]
+                x = self.rt.put(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
+                with self.rt.autocast():
+                    logits = self.model(x[:, :-1])[0][
+                        ..., : self.vocabulary.vocab_size
+                    ]  # without padding ids
+                for row, (number, ids, count) in enumerate(batch):
+                    scored = slice(len(ids) - 1 - count, len(ids) - 1)
+                    scores, targets = logits[row, scored].float().log_softmax(1), x[row, 1:][scored]
+                    total, greedy = results[number]
+                    total += float(scores.gather(1, targets[:, None]).sum())
+                    results[number] = total, greedy and torch.equal(scores.argmax(1), targets)
+                bar.update(size)
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
+        texts: list[Any] = [(None, [], self.tok_encode(request.args[0])) for request in requests]
+        return [total for total, _ in self._loglikelihood_tokens(texts)]
+
+    def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
+        with self.rt.autocast():
+            return [self._write(*request.args) for request in tqdm(requests, "Generating", disable=None)]
+
+    def _write(self, context: str, options: dict[str, Any]) -> str:
+        options = extra("lm_eval.models.utils").normalize_gen_kwargs(options)
+        most, stops = options["max_gen_toks"], [stop.encode() for stop in options["until"] if stop]
+        room = self.window - most if most < self.window else self.window
+        prompt = self.tok_encode(context)[-room:] or [self.eot_token_id]
+        temperature, top_k = options.get("temperature", 0), options.get("top_k", 0)
+        tokens, text = _generate(self.model, prompt, self.vocabulary.vocab_size, temperature, top_k), b""
+        for token in itertools.islice(tokens, most):
+            if token == self.vocabulary.eot:
+                break
+            text += self.vocabulary.decode([token])
+            if found := [text.index(stop) for stop in stops if stop in text]:
+                text = text[: min(found)]
+                break
+        return text.decode(errors="replace")
+
+
+def _adapt(cfg: _HarnessConfig) -> Any:
+    return type("nanocope", (_Adapter, extra("lm_eval.api.model", "lm-eval").TemplateLM), {})(cfg)
+
+
+def _main(argv: list[str]) -> dict[str, Any]:
+    cfg = configure(_HarnessConfig, argv)
+    model, manager = _adapt(cfg), extra("lm_eval.tasks").TaskManager()
+    for name in cfg.tasks:
+        require(
+            name in manager.all_tasks or Path(name).is_file(),
+            f"tasks: {name!r} is neither a task of lm-eval nor a YAML file; see `lm-eval ls tasks`",
+        )
+    try:
+        tasks = manager.load(cfg.tasks)
+    except Exception as error:  # a task's file, its code and its data set's loader may raise anything
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        raise UserError(f"cannot load the tasks ({cause})\nCheck their files and the connection") from error
+    for name, task in tasks["tasks"].items():
+        require(not task.config.unsafe_code, f"{name} would run code that the model writes; leave it out")
+        require(not getattr(task, "MULTIMODAL", False), f"{name} needs more than text; leave it out")
+    manager.load = lambda _: tasks  # or simple_evaluate would load every data set again
+    results = extra("lm_eval").simple_evaluate(
+        model, tasks=cfg.tasks, task_manager=manager, num_fewshot=cfg.num_fewshot, limit=cfg.limit or None
+    )
+    print(extra("lm_eval.utils").make_table(results))
+    if cfg.json:
+        Path(cfg.json).write_text(json.dumps(results["results"], indent=1, default=float) + "\n")
+    return results
+
+
+if __name__ == "__main__":
+    run(_main)
