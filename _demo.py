@@ -8,12 +8,13 @@ from pathlib import Path
 from filelock import FileLock
 
 import sample
-from data import prepare_code
 
 FOLDER = Path("data", "stdlib")
 
 
 def prepare() -> None:
+    from data import prepare_code  # other runs do without its imports
+
     FOLDER.parent.mkdir(exist_ok=True)
     with FileLock(FOLDER.with_suffix(".lock")):  # one rank prepares, and the others wait
         if not (FOLDER / "meta.json").exists():
@@ -34,7 +35,5 @@ def show(out_dir: str, device: str) -> None:
     print("What to try next:")
     for purpose, command in steps.items():
         script, _, arguments = command.partition(" ")
-        python = f"{os.path.relpath(sys.executable)} {script}.py"
-        print(
-            f"  {purpose:20}{python if Path(f'{script}.py').exists() else f'nanocope {Path(script).name}'} {arguments}"
-        )
+        python, installed = f"{sys.executable.removeprefix(os.getcwd() + os.sep)} {script}.py", f"nanocope {Path(script).name}"
+        print(f"  {purpose:20}{python if Path(f'{script}.py').exists() else installed} {arguments}")

@@ -1,5 +1,6 @@
 """What a run shows and records: the progress bar or plain lines, log.jsonl, and Weights & Biases."""
 
+import datetime
 import importlib.metadata
 import json
 import os
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from _errors import extra
 from model import GPT
@@ -83,13 +83,14 @@ class Log:
             )
         self.file = Path(config["out_dir"], "log.jsonl").open("ab")  # noqa: SIM115
         self.file.truncate(min(size, self.file.tell()))  # later steps are about to be made again
-        self.bar = tqdm(
-            total=self.steps, initial=step, unit="step", file=sys.stdout, disable=None, dynamic_ncols=True
-        )
+        self.bar = None
+        if sys.stdout.isatty():
+            self.bar = extra("tqdm").tqdm(total=self.steps, initial=step, file=sys.stdout, dynamic_ncols=True)
         self.start = step, time.perf_counter()
 
     def write(self, step: int, record: dict[str, float]) -> None:
-        self.bar.update(step - self.bar.n)
+        if self.bar is not None:
+            self.bar.update(step - self.bar.n)
         if not record:
             return
         if "loss" in record:
@@ -97,14 +98,17 @@ class Log:
             if self.peak:
                 record["mfu"] = 100 * record["tokens_per_s"] / self.peak
                 text += f", MFU {record['mfu']:.1f}%"
-            left = (self.steps - step) * (time.perf_counter() - self.start[1]) / (step - self.start[0])
-            self.bar.set_postfix_str(text, refresh=False)
-            if self.bar.disable:  # not a terminal
-                print(f"step {step}/{self.steps}: {text}, {tqdm.format_interval(left)} left", flush=True)
+            if self.bar is not None:
+                self.bar.set_postfix_str(text, refresh=False)
+            else:
+                left = (self.steps - step) * (time.perf_counter() - self.start[1]) / (step - self.start[0])
+                print(f"step {step}/{self.steps}: {text}, {datetime.timedelta(seconds=round(left))} left")
         if "val_loss" in record:
             errors = "".join(f", {key} {x:.2f}%" for key, x in record.items() if key.startswith("error/"))
-            self.bar.write(f"step {step}: val loss {record['val_loss']:.4f}{errors}", file=sys.stdout)
-            sys.stdout.flush()
+            (print if self.bar is None else self.bar.write)(
+                f"step {step}: val loss {record['val_loss']:.4f}{errors}"
+            )
+        sys.stdout.flush()
         self.file.write(json.dumps({"step": step} | record | self.first).encode() + b"\n")
         self.file.flush()
         self.first = {}
@@ -117,7 +121,9 @@ class Log:
         return os.fstat(self.file.fileno()).st_size
 
     def close(self) -> None:
-        self.bar.close()
+        if self.bar is not None:
+            self.bar.close()
         self.file.close()
         if self.wandb:
             self.wandb.finish()
+            self.wandb = None

@@ -8,7 +8,7 @@ has it, and takes matrices of one shape together.
 from collections import defaultdict
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def orthogonalize(x: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, params: list[nn.Parameter], weight_decay: float) -> None:
+    def __init__(self, params: list[Tensor], weight_decay: float) -> None:
         super().__init__(params, {"lr": 0.0, "weight_decay": weight_decay, "momentum": 0.95})
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Where and how a script runs: the device, the precision, compilation, and its place among torchrun's ranks."""
+"""Where and how a script runs: its device, precision, compilation and place among torchrun's ranks."""
 
 import importlib.util
 import os

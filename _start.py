@@ -5,6 +5,7 @@ from typing import Any
 
 import checkpoint
 from _errors import require
+from _runtime import Runtime
 from configurator import _settings
 from model import GPT
 
@@ -61,6 +62,18 @@ def agree(given: dict[str, Any], saved: dict[str, Any], keys: tuple[str, ...]) -
         require(
             value == saved[key], f"{key}={value} contradicts the checkpoint's {key}={saved[key]}; drop it"
         )
+
+
+def check_ranks(rt: Runtime, micro_batches: int, state: dict[str, Any]) -> None:
+    divisors = ", ".join(str(n) for n in range(1, micro_batches + 1) if micro_batches % n == 0)
+    require(
+        micro_batches % rt.world == 0,
+        f"{rt.world} ranks cannot share gradient_accumulation_steps={micro_batches}. "
+        f"Make it a multiple of {rt.world}, or use {divisors} ranks",
+    )
+    step = state["iter_num"] if "optimizers" in state else -1
+    (strays,) = rt.sum(rt.sum(step)[0] != step * rt.world)
+    require(not strays, "the ranks see different checkpoints; put out_dir on a disk that all nodes share")
 
 
 def load_weights(model: GPT, weights: dict[str, Any]) -> None:

@@ -82,7 +82,7 @@ def cope_attention(
 
 
 def _table_logits(q: Tensor, pos_emb: Tensor) -> Tensor:
-    """z (B, H, Tq, npos). Softmax ignores a constant, so make it 0 at the cap: the fast paths rely on that."""
+    """z (B, H, Tq, npos). Softmax ignores a constant, so make it 0 at the cap, as the fast paths need."""
     q = _wide(q)
     pos_emb = pos_emb.to(q.dtype)
     return q @ (pos_emb - pos_emb[..., -1:, :]).mT

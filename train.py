@@ -15,7 +15,6 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -26,14 +25,14 @@ import checkpoint
 from _errors import UserError, require, run
 from _muon import Muon
 from _runtime import DeviceKeys, Runtime, out_of_memory
+from _scoring import Batch, open_data, task_report, validate
 from configurator import configure
 from data._loader import Dataset, noise
 from data._tasks import Task, TaskKeys
-from eval import _open_data, _task_report, _validate
 from model import GPT, GPTConfig, _ModelKeys
 
 __all__: list[str] = []
-_KEPT = "the last checkpoint is kept. Try a lower learning_rate"
+_DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
 
 
 @dataclass(kw_only=True)
@@ -112,11 +111,11 @@ def _optimizers(model: GPT, cfg: _TrainConfig) -> list[torch.optim.Optimizer]:
     return [adamw, Muon(linear, cfg.weight_decay)] if linear else [adamw]
 
 
-def _batch(data: Dataset | Task, cfg: _TrainConfig, step: int, micro: int) -> tuple[np.ndarray, np.ndarray]:
+def _batch(data: Dataset | Task, cfg: _TrainConfig, step: int, micro: int) -> Batch:
     """Inputs and targets (B, T), whichever rank asks."""
     first = (step * cfg.gradient_accumulation_steps + micro) * cfg.batch_size
     if isinstance(data, Task):
-        grown = min(1, (step + 1) / (cfg.task_ramp + 1))
+        grown = min(1, (step + 1) / (cfg.task_ramp + 1)) ** 2  # short examples are cheap, so linger there
         return data.batch("train", cfg.seed, range(first, first + cfg.batch_size), grown)
     windows = data.train.windows(cfg.block_size, cfg.seed, first, cfg.batch_size)
     return windows[:, :-1], windows[:, 1:]
@@ -142,7 +141,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     say = print if rt.rank == 0 else lambda *_, **__: None
 
     # Data and model
-    data = _open_data(cfg, cfg.dataset, state)
+    data = open_data(cfg, cfg.dataset, state)
     if isinstance(data, Task):
         cfg.block_size = data.longest
     else:
@@ -152,9 +151,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     vocab_size += -vocab_size % 64 if vocab_size > 1024 else 0  # tensor cores like round sizes
     torch.manual_seed(noise(f"{cfg.seed}"))
     model_keys = {f.name: getattr(cfg, f.name) for f in fields(_ModelKeys)}
-    model = GPT(
-        GPTConfig(**model_keys, vocab_size=state["model_args"]["vocab_size"] if state else vocab_size)
-    )
+    model = GPT(GPTConfig(**model_keys, vocab_size=state.get("model_args", {}).get("vocab_size", vocab_size)))
     if state:
         _start.load_weights(model, state.pop("model"))
     model.to(rt.device)
@@ -165,11 +162,16 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     if rt.rank == 0 and not cfg.eval_only:
         stack.enter_context(checkpoint._claim(out_dir))
 
-    # Optimizers. Popping the loaded copies frees them.
+    # Optimizers, and the state of a resumed run. Popping the loaded copies frees them.
     optimizers = _optimizers(model, cfg)
     scaler = torch.amp.GradScaler(rt.device.type, enabled=rt.dtype == torch.float16)
     resumed = "optimizers" in state
-    progress = {"iter_num": 0, "best_val_loss": math.inf, "log_size": 0, "id": uuid.uuid4().hex}
+    progress: dict[str, Any] = {
+        "iter_num": 0,
+        "best_val_loss": math.inf,
+        "log_size": 0,
+        "id": uuid.uuid4().hex,
+    }
     if resumed:
         progress = {key: state[key] for key in progress}
         for optimizer, moments in zip(optimizers, state.pop("optimizers"), strict=True):
@@ -184,20 +186,20 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     ddp = DDP(model, device_ids=[rt.device] if rt.cuda else None) if rt.world > 1 else None
     forward = torch.compile(ddp or model) if compiled else ddp or model
 
-    facts = _log.environment(rt.device) | {"ranks": rt.world, "attention": path, "id": progress["id"]}
+    facts: dict[str, Any] = _log.environment(rt.device) | {
+        "ranks": rt.world,
+        "attention": path,
+        "id": progress["id"],
+    }
     say(f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, pos={cfg.pos}")
-    say(
-        f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {str(rt.dtype)[6:]}, compile={compiled}"
-    )
+    say(f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {rt.dtype}, compile={compiled}")
     say(f"attention: {path} ({reason})")
     say(f"tokens per step: {'up to ' * bool(cfg.task)}{accumulation * cfg.batch_size * cfg.block_size:,}")
     say(f"steps: {step:,} to {cfg.max_iters:,}, on {cfg.task or cfg.dataset}, into {out_dir}", flush=True)
 
     def evaluate() -> dict[str, float]:
-        record = _validate(model, data, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
-        require(
-            math.isfinite(record["val_loss"]), f"the validation loss is not finite at step {step}; {_KEPT}"
-        )
+        record = validate(model, data, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
+        require(math.isfinite(record["val_loss"]), _DIVERGED.format("validation loss", step))
         return record
 
     def save(record: dict[str, float]) -> None:
@@ -207,23 +209,21 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
         if record.get("val_loss", math.inf) < progress["best_val_loss"]:
             progress["best_val_loss"] = record["val_loss"]
             checkpoint._save(out_dir / "best.pt", common)
-        training = {
-            "optimizers": [o.state_dict()["state"] for o in optimizers],
-            "scaler": scaler.state_dict(),
-        }
-        checkpoint._save(out_dir / "ckpt.pt", progress | common | training | {"log_size": log.sync()})
+        common |= {"optimizers": [o.state_dict()["state"] for o in optimizers], "scaler": scaler.state_dict()}
+        checkpoint._save(out_dir / "ckpt.pt", progress | common | {"log_size": log.sync()})
 
     if cfg.eval_only or (resumed and step >= cfg.max_iters):
         record = evaluate()
         say(f"step {step}: val loss {record['val_loss']:.4f}")
         if isinstance(data, Task):
-            say(_task_report(model, data, record, rt))
+            say(task_report(model, data, record, rt))
         if not cfg.eval_only:
             say("This run is complete. To extend it, raise max_iters and lr_decay_iters.")
         return
 
+    # The loop
     record = {} if resumed else evaluate()
-    caught, stop, log = stack.enter_context(_signals()), 0, None
+    caught, stop, log = stack.enter_context(_signals()), 0.0, None
     if rt.rank == 0:
         if not resumed:
             _start.clear(out_dir)
@@ -236,7 +236,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
             save(record)
 
     while step < cfg.max_iters and not stop:
-        started, total, tokens = time.perf_counter(), torch.zeros((), device=rt.device), 0
+        started, total, seen = time.perf_counter(), torch.zeros((), device=rt.device), 0
         for micro in range(rt.rank, accumulation, rt.world):
             x, y = map(rt.put, _batch(data, cfg, step, micro))
             if cfg.dropout:  # like the batch, a function of the step: there is no random state to save
@@ -246,17 +246,15 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
                 with rt.autocast():
                     _, loss = forward(x, y)
                 scaler.scale(loss * rt.world / accumulation).backward()  # DDP averages over the ranks
-            total, tokens = total + loss.detach() / accumulation, tokens + x.numel()
+            total, seen = total + loss.detach() / accumulation, seen + x.numel()
 
         for optimizer in optimizers:
             scaler.unscale_(optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-        loss, norm, tokens, stop = rt.sum(total, norm / rt.world, tokens, len(caught))  # the one host sync
+        own_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
+        loss, norm, tokens, stop = rt.sum(total, own_norm / rt.world, seen, len(caught))  # the one host sync
         overflow = not math.isfinite(norm) and scaler.get_scale() > 1  # routine in float16: skip the update
-        require(
-            math.isfinite(loss + norm) or (overflow and math.isfinite(loss)),
-            f"the loss or its gradient is not finite at step {step + 1}; {_KEPT}",
-        )
+        require(math.isfinite(loss), _DIVERGED.format("loss", step + 1))
+        require(math.isfinite(norm) or overflow, _DIVERGED.format("gradient", step + 1))
         rate = _learning_rate(cfg, step)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
@@ -278,13 +276,13 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
                 save(record)
 
     if log:
-        log.bar.close()
+        log.close()
     rt.sum(0)  # torchrun kills every rank once one fails, so wait for the last save
     if step < cfg.max_iters:
         say(f"Stopped and saved at step {step}. Continue with --init_from=resume --out_dir={out_dir}")
         raise SystemExit(128 + (caught or [signal.SIGTERM])[0])
     if isinstance(data, Task):
-        say(_task_report(model, data, record, rt))
+        say(task_report(model, data, record, rt))
 
 
 def _main(argv: list[str]) -> None:
@@ -292,17 +290,7 @@ def _main(argv: list[str]) -> None:
     cfg = configure(_TrainConfig, [], settings)
     rt, demo = Runtime(cfg), cfg.dataset == "stdlib" and not cfg.task
     with rt.joined(cfg.backend), ExitStack() as stack:
-        micro_batches = cfg.gradient_accumulation_steps
-        require(
-            micro_batches % rt.world == 0,
-            f"{rt.world} ranks cannot share gradient_accumulation_steps={micro_batches}. Make it a multiple "
-            f"of {rt.world}, or use {', '.join(str(n + 1) for n in range(micro_batches) if micro_batches % (n + 1) == 0)} ranks",
-        )
-        step = state["iter_num"] if "optimizers" in state else -1
-        require(
-            rt.sum(abs(rt.sum(step)[0] - step * rt.world)) == [0],
-            "the ranks see different checkpoints; put out_dir on a disk that all nodes share",
-        )
+        _start.check_ranks(rt, cfg.gradient_accumulation_steps, state)
         if demo:
             _demo.prepare()
         try:
@@ -311,7 +299,7 @@ def _main(argv: list[str]) -> None:
             require(
                 not out_of_memory(error),
                 f"out of memory. Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
-                f"({micro_batches}) by the same factor, or pass --recompute",
+                f"({cfg.gradient_accumulation_steps}) by the same factor, or pass --recompute",
             )
             raise
     if demo and rt.rank == 0 and not cfg.eval_only:

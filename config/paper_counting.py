@@ -1,4 +1,4 @@
-# Counting at the paper's size, for a GPU. It needs no data: programs are fresh, where the paper reuses 10,000.
+# Counting at the paper's size, for a GPU. Its programs are all fresh, where the paper reuses 10,000.
 #   python train.py config/paper_counting.py --task_variables=3
 out_dir = "out-paper-counting"
 task = "counting"

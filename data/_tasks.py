@@ -46,7 +46,7 @@ class Task(ABC):
         return Words(" ".join(self.words))
 
     def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets (B, T); a target is -1 where it is not scored. "train" and "val" are like "id"."""
+        """Inputs and targets (B, T), with -1 where nothing is scored. "train" and "val" are like "id"."""
         size = max(min(8, self.keys.task_size), int(self.keys.task_size * grown))
         examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]
         ids = {word: i for i, word in enumerate(self.words)}

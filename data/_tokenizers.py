@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import regex
 
 from _errors import UserError, require
 
@@ -136,6 +135,8 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
         text += block
         start = 0
         while len(text) - start > PIECE:
+            import regex  # training does without it
+
             boundary = regex.search(BOUNDARY, text[start : start + PIECE])
             stop = start + (boundary.start() if boundary else PIECE)
             yield text[start:stop]

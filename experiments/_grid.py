@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 SEEDS = 1, 2, 3  # the search for the learning rate uses the first
-RATES = 2e-3, 5e-3, 1.2e-2
+TASK_RATES = 1.5e-3, 3e-3, 6e-3
+TEXT_RATES = 2e-3, 5e-3, 1.2e-2
+LENGTHS = [64, 128, 256, 512, 1024]
 ENCODINGS = "cope", "abs", "rel", "rope", "alibi", "none"
 
 PINNED = dict(
@@ -16,7 +18,7 @@ PINNED = dict(
     device="cpu", dtype="float32", compile=False, eval_interval=10**6, eval_iters=1, log_interval=1,
 )  # fmt: skip
 TASK = dict(n_layer=2, n_head=2, n_embd=64, init_std=0.05, npos=64, rel_max=127, batch_size=16)
-TEXT = dict(n_layer=3, n_head=3, n_embd=96, init_std=0.02, npos=16, rel_max=31, batch_size=12, block_size=64)
+TEXT = dict(n_layer=2, n_head=3, n_embd=96, init_std=0.02, npos=16, rel_max=31, batch_size=12, block_size=64)
 VARIANTS: dict[str, dict[str, Any]] = {
     "npos 16": {},
     "npos 4": dict(npos=4),
@@ -45,7 +47,7 @@ class Arm:
     train: dict[str, Any]
     measure: dict[str, Any] = field(default_factory=dict)  # for eval.py
     seeds: tuple[int, ...] = SEEDS
-    rates: tuple[float, ...] = RATES
+    rates: tuple[float, ...] = TASK_RATES
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -77,15 +79,63 @@ def records(arm: Arm, path: Path) -> list[dict[str, Any]]:
 
 
 def arms() -> list[Arm]:
-    grid = []
+    grid: list[Arm] = []
 
-    def compare(table: str, encodings: tuple[str, ...], train: dict[str, Any], **measure: Any) -> None:
-        grid.extend(Arm(table, pos, train | {"pos": pos}, measure) for pos in encodings)
+    def task(table: str, encodings: tuple[str, ...], examples: int, **train: Any) -> None:
+        grid.extend(Arm(table, pos, TASK | train | {"pos": pos}, {"examples": examples}) for pos in encodings)
 
-    compare("flipflop", ENCODINGS, TASK | dict(task="flipflop", task_size=128, max_iters=500))
-    compare("selective_copy", ENCODINGS, TASK | dict(task="selective_copy", task_size=32, max_iters=700))
-    compare("counting", ENCODINGS, TASK | dict(task="counting", task_size=64, task_pass=10, max_iters=1500))
+    task("flipflop", ENCODINGS, 500, task="flipflop", task_size=128, batch_size=8, max_iters=1000)
+    task("selective_copy", ENCODINGS, 200, task="selective_copy", task_size=32, batch_size=8, max_iters=1000)
+    task("counting", ENCODINGS, 1000, task="counting", task_size=64, task_pass=10, max_iters=1500)
+    task(
+        "word_count",
+        ("cope", "cope+rope", "rope"),
+        500,
+        task="word_count",
+        task_size=4,
+        dataset="shakespeare_char",
+        max_iters=2000,
+    )
+    task(
+        "flipflop_512",
+        ("cope", "rope"),
+        300,
+        task="flipflop",
+        task_size=512,
+        batch_size=8,
+        task_ramp=900,
+        max_iters=1000,
+    )
+
+    for n in 1, 3, 5:
+        train = dict(
+            task="counting", task_size=512, task_pass=50, task_variables=n, task_ramp=1450, max_iters=1500
+        )
+        grid.append(
+            Arm(
+                "counting_512",
+                f"cope, {n} variable" + "s" * (n > 1),
+                TASK | train | {"pos": "cope"},
+                {"examples": 500},
+            )
+        )
+    train = dict(task="selective_copy", task_size=256, npos=320, batch_size=4, task_ramp=1300, max_iters=1500)
+    grid.append(
+        Arm("selective_copy_256", "cope", TASK | train | {"pos": "cope"}, {"examples": 100}, SEEDS[:1])
+    )
+
     for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
-        train = TEXT | dict(dataset=dataset, max_iters=800)
-        compare(table, ENCODINGS[:5], train, lengths=[64, 128, 256, 512, 1024], max_tokens=49152)
+        train, measure = TEXT | dict(dataset=dataset, max_iters=800), dict(lengths=LENGTHS, max_tokens=32768)
+        grid += [Arm(table, pos, train | {"pos": pos}, measure, rates=TEXT_RATES) for pos in ENCODINGS[:5]]
+
+    for name, change in VARIANTS.items():  # at the rate that CoPE's search on this text chose
+        train = (
+            TEXT
+            | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
+            | change
+        )
+        lengths = [256] if name in ("uncapped", "cope+rel", "CoPE-MLP") else [256, 16384]
+        grid.append(
+            Arm("variants", name, train, dict(lengths=lengths, max_tokens=32768), SEEDS[:1], (1.2e-2,))
+        )
     return grid

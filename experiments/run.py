@@ -16,12 +16,18 @@ import torch
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+import _demo
 import _log
+import _probe
+import bench
+import checkpoint
 import eval
 import train
 from _errors import require, run
 from configurator import configure
-from experiments import _grid
+from data import prepare_text
+from data._loader import open_dataset
+from experiments import _grid, _report
 
 __all__: list[str] = []
 
@@ -34,10 +40,22 @@ class _Config:
     jobs: int = 2  # runs side by side, on one thread each
     out_dir: str = "out-experiments"  # for the checkpoints and logs
     results: str = str(Path(__file__).parent / "results")  # a file per table; a run that is in it is skipped
+    page: str = str(Path(__file__).parents[1] / "docs/results.md")  # its marked tables are rewritten
 
 
 def _flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in settings.items()]
+
+
+def _train(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[str, Any]]:
+    """Train, or continue training, and return what eval.py measures."""
+    folder = arm.folder(cfg.out_dir, rate, seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
+        train._main(
+            _flags(arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder, init_from="auto"))
+        )
+        return eval._main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
 
 
 def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, Any]:
@@ -45,13 +63,8 @@ def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, 
     for record in _grid.records(arm, path):
         if (record["rate"], record["seed"]) == (rate, seed):
             return record
-    folder = arm.folder(cfg.out_dir, rate, seed)
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder, init_from="auto")
-    started = time.process_time()
-    with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train._main(_flags(settings))
-        scores = eval._main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
+    started, folder = time.process_time(), arm.folder(cfg.out_dir, rate, seed)
+    scores = _train(arm, rate, seed, cfg)
     if "task" in arm.train:  # examples of their own, apart from the reported ones
         search_loss = scores[0].pop("val_loss")
     else:  # the run is shorter than an epoch, so its last batches were new to it
@@ -77,6 +90,39 @@ def _one_arm(arm: _grid.Arm, cfg: _Config) -> None:
         _one_run(arm, best, seed, cfg)
 
 
+def _costs(arms: list[_grid.Arm], cfg: _Config) -> None:
+    """Time the trained variants in turns, now that nothing else runs, and find their near bands at 1,024."""
+    device, calls, facts = torch.device("cpu"), {}, {}
+    for arm in arms:
+        folder = arm.folder(cfg.out_dir, arm.rates[0], arm.seeds[0])
+        if not (folder / "ckpt.pt").exists():  # its numbers were stored, but its weights are gone
+            _train(arm, arm.rates[0], arm.seeds[0], cfg)
+        model = checkpoint._restore(checkpoint._load(folder / "ckpt.pt"), device)
+        c, ids = model.config, torch.tensor(open_dataset(arm.train["dataset"]).val.read(0, 1025))
+        layers = _probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
+        shares = [_probe.near_share(x.q, x.k if x.k_gate is None else x.k_gate, c.npos) for x in layers]
+        path, _ = c._attention_path(device, torch.float32)
+        facts[arm.name] = {
+            "path": path,
+            "near_share": mean(shares) if shares and "abs" not in c.pos else None,
+        }
+        batch = ids[:-1].view(-1, c.block_size), ids[1:].view(-1, c.block_size)
+        calls[arm.name] = lambda model=model, batch=batch: model(*batch)[1].backward()
+    cells = bench._race(calls, 9, device)  # type: ignore[arg-type]
+    costs = {
+        "environment": _log.environment(device),
+        "variants": {name: facts[name] | cells[name] for name in facts},
+    }
+    Path(cfg.results, "costs.json").write_text(json.dumps(costs, indent=1) + "\n")
+
+
+def _prepare(datasets: set[str]) -> None:
+    if "stdlib" in datasets:
+        _demo.prepare()
+    if "shakespeare_char" in datasets and not Path("data/shakespeare_char/meta.json").exists():
+        prepare_text._main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
+
+
 def _main(argv: list[str]) -> None:
     cfg, arms = configure(_Config, argv), _grid.arms()
     tables = list(dict.fromkeys(arm.table for arm in arms))
@@ -84,8 +130,18 @@ def _main(argv: list[str]) -> None:
     require(cfg.jobs > 0, f"jobs must be at least 1, not {cfg.jobs}")
     arms = [arm for table in cfg.only or tables for arm in arms if arm.table == table]
     Path(cfg.results).mkdir(parents=True, exist_ok=True)
+    lacking = [
+        arm for arm in arms if arm not in [row[0] for row in _report.finished(arm.table, Path(cfg.results))]
+    ]
+    _prepare({arm.train.get("dataset", "") for arm in lacking})
     with ProcessPoolExecutor(cfg.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_one_arm, arms, [cfg] * len(arms)))
+        list(pool.map(_one_arm, lacking, [cfg] * len(lacking)))
+    if (variants := [arm for arm in arms if arm.table == "variants"]) and not Path(
+        cfg.results, "costs.json"
+    ).exists():
+        _prepare({variants[0].train["dataset"]})
+        _costs(variants, cfg)
+    _report.write(Path(cfg.results), Path(cfg.page))
 
 
 if __name__ == "__main__":

@@ -34,13 +34,18 @@ def uses_flash(q: Tensor, k: Tensor, window: int) -> bool:
     return q.is_cpu and window + FLASH_FROM <= q.size(1) == k.size(1)
 
 
+def block_rows(q: Tensor, Tk: int, window: int) -> int:
+    N = q.size(0)
+    if not q.is_cpu:  # large blocks need few launches
+        return min(1024, max(32, 2**25 // (N * Tk)))
+    # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
+    return 32 if Tk <= 256 or N > 32 else 64 if window == Tk else 128 if N > 4 else 192
+
+
 def spans(q: Tensor, k: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
-    """Each block's rows, and the keys in their windows. The largest is first, so the rest reuse its memory."""
-    (N, Tq, _), Tk = q.shape, k.size(1)
-    if q.is_cpu:  # small blocks stay in the cache, and waste little beside the diagonal
-        M = 32 if Tk <= 256 or N > 32 else 64 if window == Tk else 128 if N > 4 else 192
-    else:  # large ones need few launches
-        M = min(1024, max(32, 2**25 // (N * Tk)))
+    """Each block's rows, and the keys in their windows. The largest is first: the rest reuse its memory."""
+    Tq, Tk = q.size(1), k.size(1)
+    M = block_rows(q, Tk, window)
     for row in reversed(range(0, Tq, M)):
         stop = min(row + M, Tq)
         yield slice(row, stop), slice(max(0, Tk - Tq + row - window + 1), Tk - Tq + stop)
