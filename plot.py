@@ -14,9 +14,8 @@ import _page
 import checkpoint
 from _errors import UserError, require, run
 from configurator import configure
-from data._tasks import TaskKeys
+from data._tasks import TASKS, TaskKeys
 from data._tokenizers import Tokenizer, from_spec
-from eval import _open_data
 from sample import _prompt
 
 __all__: list[str] = []
@@ -52,10 +51,9 @@ def _text(start: str, state: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
     saved = state["config"]
     if start or not saved.get("task"):
         return tokenizer.encode(_prompt(start))
-    task: Any = _open_data(
-        TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys)}), saved["dataset"], state
-    )
-    return task.batch("id", 0, range(1))[0][0].tolist()
+    keys = TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys) if f.name in saved})
+    task = TASKS[keys.task](keys, saved["dataset"])
+    return tokenizer.encode(" ".join(task.words[i] for i in task.batch("id", 0, range(1))[0][0]))
 
 
 def _chosen(key: str, asked: list[int], present: range) -> list[int]:
