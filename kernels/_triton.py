@@ -28,9 +28,10 @@ class Tiles(NamedTuple):
 # Chosen on `python -m kernels.report`, not on timings. The columns are half precision with heads up to 64
 # and up to 128, then float32 likewise. The last row fits 64 KB of shared memory on AMD and 99 KB on NVIDIA.
 TILES: dict[int | str, list[tuple[int, ...]]] = {
-    80: [(64, 16, 64, 4, 3), (128, 16, 32, 8, 2), (32, 16, 16, 4, 1), (32, 16, 16, 4, 1)],
+    80: [(64, 16, 64, 4, 3), (128, 16, 32, 8, 2), (32, 16, 16, 4, 1), (16, 16, 16, 4, 1)],
     90: [(64, 32, 64, 4, 3), (64, 16, 32, 4, 3), (64, 16, 32, 4, 1), (32, 16, 16, 4, 1)],
     100: [(64, 32, 64, 4, 3), (64, 16, 32, 4, 3), (32, 16, 16, 4, 1), (32, 16, 16, 4, 1)],
+    120: [(64, 32, 32, 4, 3), (64, 16, 32, 4, 2), (32, 16, 16, 4, 1), (16, 16, 16, 4, 1)],
     "interpreter": [(64, 32, 64, 4, 3)] * 4,
     "other": [(64, 16, 32, 4, 3), (64, 16, 32, 4, 2), (32, 16, 16, 4, 1), (16, 16, 16, 4, 1)],
 }

@@ -91,8 +91,8 @@ def query_kernel(
 
     sums = head * Tk * C.head_size
     table, cap = (head * Tq + tl.minimum(rows, Tq - 1)) * P, (P - 1).to(tl.float32)
-    whole_count = tl.load(Stats + 2 * Tq + rows, rows < Tq, other=1e30)
-    count = whole_count.to(tl.float64) + tl.load(Stats + 3 * Tq + rows, rows < Tq, other=0.0)
+    count = tl.load(Stats + 2 * Tq + rows, rows < Tq, other=1e30).to(tl.float64)
+    count += tl.load(Stats + 3 * Tq + rows, rows < Tq, other=0.0)
     dg_carry = tl.zeros([C.block], tl.float32)
     mass_carry, ramp_carry = dg_carry, dg_carry
     # The band, left to right. Hoisting its many addresses out of the loop would spill registers.
@@ -117,10 +117,10 @@ def query_kernel(
             store_if(At, ramp - mass * gap, gap > -SLACK, C)
             store_if(At - 1, ramp, gap > 1 - SLACK, C)  # an open gate can span two
         else:
+            mass_carry += tl.sum(dbias, 1)
             At = (DZ + table)[:, None] + n
             tl.atomic_add(At, dbias - dbias * fraction, dbias != 0, sem="relaxed")
             tl.atomic_add(At + 1, dbias * fraction, (dbias != 0) & (n < P - 2), sem="relaxed")
-            mass_carry += tl.sum(dbias, 1)
 
         if C.gate_keys:
             dq = dot(dgate, k_gate, dq, C)
@@ -132,6 +132,7 @@ def query_kernel(
         add_to_keys(DVBand + sums, start, weights, dout, Tk, C)
     store(select(DQ, head, H), first, dq * scale, Tq, C)
 
+    whole_count = tl.load(Stats + 2 * Tq + rows, rows < Tq, other=1e30)
     # A whole row of dl sums to 0, but for the rounding of `out`. With small counts, that would swamp dz[0].
     never_capped = whole_count < cap - SLACK
     if C.ramp:  # dz is the second difference of R

@@ -84,7 +84,8 @@ def check(x, dtype, impl, device, scale=None, skip_jumps=True):
         bounds = {name: max(BOUNDS[dtype], 10 * error(single[name], ref[name])) for name in ref}
     got = both_passes(x, dout, device, scale=scale, impl=impl)
     errors = {name: error(got[name], ref[name]) for name in ref}
-    assert all(errors[name] <= bounds[name] for name in ref), str(errors)
+    print(*(f"{name} {value:.1e}" for name, value in errors.items()), sep=", ")
+    assert all(errors[name] <= bounds[name] for name in ref)
 
 
 @pytest.mark.parametrize("separate", [False, True])
