@@ -18,6 +18,7 @@ Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of 
 
 def open_data(keys: TaskKeys, dataset: str, state: dict[str, Any]) -> Dataset | Task:
     """The text or task, which must have the tokenizer of the checkpoint if there is one."""
+    require(keys.task in ("", *TASKS), f"task must be one of {', '.join(TASKS)}, not {keys.task!r}")
     data = TASKS[keys.task](keys, dataset) if keys.task else open_dataset(dataset)
     theirs = data.tokenizer.spec
     ours = state.get("tokenizer", theirs)

@@ -19,7 +19,6 @@ from data._tasks import TaskKeys
 from model import GPT
 
 __all__: list[str] = []
-_open_data = open_data
 
 
 @dataclass(kw_only=True)

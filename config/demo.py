@@ -1,4 +1,5 @@
-# What `python train.py` runs: bytes of the interpreter's own standard library, in two minutes on a laptop.
+# Bytes of the running interpreter's standard library, which train.py prepares by itself.
+#   python train.py
 dataset = "stdlib"
 n_layer = 4
 n_head = 4

@@ -1,22 +1,25 @@
+# Flip-Flop on 128 tokens: repeat the last written bit. It needs no data.
+#   python train.py config/flipflop.py
 out_dir = "out-flipflop"
 task = "flipflop"
 task_size = 128
+npos = 16
 n_layer = 2
 n_head = 2
 n_embd = 64
 init_std = 0.05
-batch_size = 16
-gradient_accumulation_steps = 1
+batch_size = 8
+gradient_accumulation_steps = 2
 
 optimizer = "muon"
-learning_rate = 4e-3
+learning_rate = 3e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 600
+max_iters = lr_decay_iters = 800
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4
 min_lr = 0.0
 
-eval_interval = 200
-eval_iters = 10
+eval_interval = 500
+eval_iters = 25
 log_interval = 100

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,7 @@ Example = list[tuple[str, bool]]  # each word, and whether it is scored
 
 @dataclass(kw_only=True)
 class TaskKeys:
-    task: Literal["", "flipflop", "selective_copy", "counting", "word_count"] = (
-        ""  # train on a task, not on text
-    )
+    task: str = ""  # in place of text: flipflop, selective_copy, counting or word_count
     task_size: int = (
         64  # its tokens (flipflop), tokens to copy, operations (counting) or sentences (word_count)
     )

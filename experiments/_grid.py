@@ -81,16 +81,39 @@ def records(arm: Arm, path: Path) -> list[dict[str, Any]]:
 def arms() -> list[Arm]:
     grid: list[Arm] = []
 
-    def task(table: str, encodings: tuple[str, ...], examples: int, **train: Any) -> None:
-        grid.extend(Arm(table, pos, TASK | train | {"pos": pos}, {"examples": examples}) for pos in encodings)
+    def task(
+        table: str, encodings: tuple[str, ...], examples: int, cope: dict[str, Any], **train: Any
+    ) -> None:
+        for pos in encodings:
+            grid.append(
+                Arm(
+                    table,
+                    pos,
+                    TASK | train | {"pos": pos} | (cope if "cope" in pos else {}),
+                    {"examples": examples},
+                )
+            )
 
-    task("flipflop", ENCODINGS, 500, task="flipflop", task_size=128, batch_size=8, max_iters=1000)
-    task("selective_copy", ENCODINGS, 200, task="selective_copy", task_size=32, batch_size=8, max_iters=1000)
-    task("counting", ENCODINGS, 1000, task="counting", task_size=64, task_pass=10, max_iters=1500)
+    small = {"npos": 16}  # rows that training never reaches stay at zero, and mislead on the denser splits
+    task("flipflop", ENCODINGS, 500, small, task="flipflop", task_size=128, batch_size=8, max_iters=1000)
+    task(
+        "selective_copy",
+        ENCODINGS,
+        200,
+        {},
+        task="selective_copy",
+        task_size=32,
+        task_ramp=700,
+        max_iters=1000,
+    )
+    task(
+        "counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500
+    )
     task(
         "word_count",
         ("cope", "cope+rope", "rope"),
         500,
+        {},
         task="word_count",
         task_size=4,
         dataset="shakespeare_char",
@@ -100,6 +123,7 @@ def arms() -> list[Arm]:
         "flipflop_512",
         ("cope", "rope"),
         300,
+        small,
         task="flipflop",
         task_size=512,
         batch_size=8,
@@ -109,7 +133,13 @@ def arms() -> list[Arm]:
 
     for n in 1, 3, 5:
         train = dict(
-            task="counting", task_size=512, task_pass=50, task_variables=n, task_ramp=1450, max_iters=1500
+            task="counting",
+            task_size=512,
+            task_pass=50,
+            npos=16,
+            task_variables=n,
+            task_ramp=1450,
+            max_iters=1500,
         )
         grid.append(
             Arm(
@@ -119,7 +149,7 @@ def arms() -> list[Arm]:
                 {"examples": 500},
             )
         )
-    train = dict(task="selective_copy", task_size=256, npos=320, batch_size=4, task_ramp=1300, max_iters=1500)
+    train = dict(task="selective_copy", task_size=256, npos=320, batch_size=4, task_ramp=900, max_iters=1500)
     grid.append(
         Arm("selective_copy_256", "cope", TASK | train | {"pos": "cope"}, {"examples": 100}, SEEDS[:1])
     )

@@ -58,13 +58,17 @@ def band(x: Tensor, window: int) -> Tensor:
     return x if first < 0 else x.as_strided((N, M, window), (M * K, K + 1, 1), first)
 
 
+def gates(logits: Tensor) -> Tensor:
+    return logits.sigmoid()
+
+
 def find_window(q: Tensor, k_gate: Tensor, cap: int) -> int:
     """A number of keys within which every row reaches the cap, or else all of them. One host sync a try."""
     Tk, window = k_gate.size(1), int(2 * cap + 4 * cap**0.5) + 1  # enough if half of the gates are open
     while 1.5 * window < Tk:
         late = q[:, window - Tk :]  # the rows that have keys before their window
         logits = (late[:, rows].bmm(k_gate[:, keys].mT) for rows, keys in spans(late, k_gate, window))
-        least = torch.cat([band(x.sigmoid_(), window).sum(2) for x in logits], 1).min().item()
+        least = torch.cat([gates(band(x, window)).sum(2) for x in logits], 1).min().item()
         if least >= cap * 1.0001:  # with room for a sum that rounds otherwise
             return window
         window = int(min(Tk, 1.1 * window * cap / least + 1)) if least > 0 else Tk
@@ -84,7 +88,7 @@ def blocks(q: Tensor, k: Tensor, z: Tensor, k_gate: Tensor, window: int) -> Iter
         if k_gate is not k:
             logits = q[:, rows].bmm(k_gate[:, near].mT)
             logits[..., -M:].add_(hidden.triu(1))
-        gate = band(logits, window).sigmoid()
+        gate = gates(band(logits, window))
         count = gate.flip(2).cumsum_(2).flip(2)
         if k_gate is not k:
             scores[..., 0] += 0 * count[..., 0]  # a NaN gate must show in the output,

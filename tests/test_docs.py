@@ -1,0 +1,73 @@
+"""The manual's commands and worked changes, run at small size."""
+
+import importlib
+import re
+import shlex
+import shutil
+
+import pytest
+from support import ROOT, TEXT, curve, flags, load, prepare, python
+
+SMALL = flags(n_layer=1, n_head=2, n_embd=16, block_size=16, batch_size=1, max_iters=2, eval_iters=1, device="cpu")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.S | re.M)
+
+
+def test_the_readmes_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in ("my_text/a.txt", "The cat sat. " * 99), ("my_code/a.py", TEXT):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    for line in "".join(blocks("README.md", "sh")).splitlines():
+        program, *words = shlex.split(line.replace("nproc_per_node=8", "nproc_per_node=2"))
+        if "--source=fineweb" in words:  # tests do not download
+            prepare(tmp_path / "data/fineweb", tokenizer="byte")
+        elif program == "torchrun":
+            words = [ROOT / word if word == "train.py" else word for word in words]
+            python("-m", "torch.distributed.run", "--local-addr=127.0.0.1", *words, *SMALL, cwd=tmp_path)
+        else:
+            script = importlib.import_module(words[0].removesuffix(".py").replace("/", "."))
+            script._main(words[1:] + {"train.py": SMALL, "sample.py": ["--max_new_tokens=5"]}.get(words[0], []))
+    assert [load(out)["iter_num"] for out in tmp_path.glob("out-*")] == [2] * 6
+    assert (tmp_path / "out-code/counts.html").exists()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.M)
+                assert anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    ignore = shutil.ignore_patterns(".*", "out*", "build", "*.bin", "*.egg-info")
+    return shutil.copytree(ROOT, tmp_path / "clone", ignore=ignore)
+
+
+def edit(path, old, new):
+    source = path.read_text("utf-8")
+    assert source.count(old) == 1
+    path.write_text(source.replace(old, new), "utf-8")
+
+
+def test_the_new_gate(clone, launcher):
+    check = "-m", "pytest", "-q", "tests/test_attention.py", "-k", "test_accuracy and typical and float32"
+    files = "cope.py", "kernels/_eager.py", "kernels/_triton_tile.py"
+    for name, diff in zip(files, blocks("docs/hacking.md", "diff"), strict=True):
+        edit(clone / name, *(line[1:] for line in diff.splitlines()))
+        if name == "cope.py":
+            assert "2 failed, 1 passed" in python(*check, cwd=clone, code=1)
+    assert "3 passed" in python(*check, cwd=clone)
+
+
+def test_the_new_task(clone):
+    head = "TASKS: dict[str, Callable[[TaskKeys, str], Task]] = {"
+    edit(clone / "data/_tasks.py", head, blocks("docs/hacking.md", "python")[0] + head + '"after_star": AfterStar,')
+    python("train.py", "config/flipflop.py", "--task=after_star", "--out_dir=out", *SMALL, cwd=clone)
+    assert len(curve(clone / "out", "error/sparse")) == 2
