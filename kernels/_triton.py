@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 # Chosen on `python -m kernels.report`, not on timings. The columns are half precision with heads up to 64
 # and up to 128, then float32 likewise. The last row fits 64 KB of shared memory on AMD and 99 KB on NVIDIA.
 TILES: dict[int | str, list[tuple[int, ...]]] = {
-    80: [(64, 16, 64, 4, 3), (128, 16, 32, 8, 2), (32, 16, 16, 4, 1), (16, 16, 16, 4, 1)],
+    80: [(64, 16, 64, 4, 3), (128, 16, 32, 8, 2), (32, 16, 16, 4, 1), (32, 16, 16, 4, 1)],
     90: [(64, 32, 64, 4, 3), (64, 16, 32, 4, 3), (64, 16, 32, 4, 1), (32, 16, 16, 4, 1)],
     100: [(64, 32, 64, 4, 3), (64, 16, 32, 4, 3), (32, 16, 16, 4, 1), (32, 16, 16, 4, 1)],
     120: [(64, 32, 32, 4, 3), (64, 16, 32, 4, 2), (32, 16, 16, 4, 1), (16, 16, 16, 4, 1)],
@@ -78,7 +78,10 @@ def configure(q: Tensor, gate_keys: bool = False, ramp: bool = False) -> tuple[C
     D = q.shape[3]
     block, band, far, warps, stages = tiles(D, q.dtype, arch)
     values = block, band, far, D, max(16, triton.next_power_of_2(D)), gate_keys, ramp, ptx, precision
-    return Constants(*map(tl.constexpr, values)), {"num_warps": warps, "num_stages": stages}
+    options = {"num_warps": warps, "num_stages": stages}
+    if arch in (80, 86, 89):  # left to choose, ptxas saves registers here at a high price in instructions
+        options["maxnreg"] = 255
+    return Constants(*map(tl.constexpr, values)), options
 
 
 def check_interpreter(dtype: torch.dtype) -> None:

@@ -101,8 +101,8 @@ def query_kernel(
         k, v = load(K, start, C.band, Tk, C), load(V, start, C.band, Tk, C)  # (band, width)
         k_gate = load(KGate, start, C.band, Tk, C) if C.gate_keys else k
         s, g = logits_and_gates(q, k, k_gate, start, rows + Tk - Tq, scale, C)  # (block, band)
-        count = tl.maximum(count - tl.sum(g, 1).to(tl.float64), 0.0)
-        p = positions(g, count, C)
+        count -= tl.sum(g, 1).to(tl.float64)
+        p = positions(g, tl.maximum(count.to(tl.float32), 0.0), C)  # rounding may leave it below 0
         bias, slope, n, fraction = interpolate(Z + table, p, P, C)
         weights = tl.exp2(s + bias * LOG2E - lse[:, None])
         dl = weights * (dot(dout, v.T, None, C) - delta[:, None])

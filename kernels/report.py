@@ -99,7 +99,7 @@ def _read_nvidia(kernel: Any) -> tuple[int, int, list[tuple[str, str]]]:
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
     registers, spills = re.findall(r"REG:(\d+) STACK:(\d+)", text)[0]
-    code = [(hex(int(at, 16)), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) ?;", text)]
+    code = [(hex(int(at, 16)), line) for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?) *[;&?]", text)]
     return int(registers), int(spills), code
 
 
