@@ -118,7 +118,7 @@ def _inner_loops(code: list[tuple[str, str]]) -> list[list[str]]:
     loops = [range(index[label], i + 1) for i, label in jumps if index.get(label, i) < i]
     end = max(i for i, (_, line) in enumerate(code) if re.search("EXIT|s_endpgm", line))  # slow paths follow
     loops = [loop for loop in loops if end not in loop and any(i in loop for i in exponentials)]
-    inner = [a for a in loops if not any(b != a and b[0] in a and b[-1] in a for b in loops)]
+    inner = [a for a in loops if not any(len(b) < len(a) and b[0] in a for b in loops)]
     return [[code[i][1] for i in loop] for loop in inner]
 
 
