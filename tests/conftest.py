@@ -54,6 +54,7 @@ def launcher(monkeypatch):
 
 
 def _call_helper(self, *args, **kwargs):
+    """A launch patches what our helpers use. Triton's own, such as tl.sum, need it on their first call."""
     from triton.runtime import interpreter
 
     if not self.fn.__module__.startswith("kernels.") and not self.rewritten_fn.get(self.fn):

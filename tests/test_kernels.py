@@ -121,11 +121,10 @@ def test_every_tile_size(launcher, monkeypatch, tiles):
 
 
 def test_blocks_whose_bands_end_out_of_order(launcher, device, monkeypatch):
-    """Two shut queries cut the far region into runs, and one run is longer than a program looks ahead."""
-    block = 16 if launcher.INTERPRETED else launcher.tiles(16, torch.float32, "other").block
-    monkeypatch.setattr(launcher, "tiles", lambda *_: launcher.Tiles(block, 16, 16, 4, 1))
-    x = draw(40 * block, D=16, npos=3, logits=(1, 1))
-    x["q"][0, 0, [3 * block, 5 * block], 0] = -8
+    """Shut queries cut the far region into runs, and one run is longer than a program looks ahead."""
+    monkeypatch.setattr(launcher, "tiles", lambda *_: launcher.Tiles(16, 16, 16, 4, 1))
+    x = draw(40 * 16, D=16, npos=3, logits=(1, 1))
+    x["q"][0, 0, [3 * 16, 5 * 16, 38 * 16], 0] = -8
     check(x, torch.float32, "triton", device)
 
 
