@@ -6,16 +6,7 @@ from pathlib import Path
 
 _SCRIPTS = {
     Path(path).name: path
-    for path in (
-        "train",
-        "sample",
-        "eval",
-        "plot",
-        "bench",
-        "harness",
-        "data/prepare_text",
-        "data/prepare_code",
-    )
+    for path in ("train", "sample", "eval", "plot", "bench", "harness", "data/prepare_text", "data/prepare_code")
 }
 
 

@@ -34,9 +34,7 @@ def heads(model: GPT, ids: list[int], layers: list[int], numbers: list[int]) -> 
         total = bias if rel is None else bias + rel
         attention = cope._weights(q, k, k_gate, scale, lambda _, total=total: total)
         by_position = cope._weights(0 * q, k, k_gate, scale, lambda _, bias=bias: bias)
-        maps = torch.cat(
-            [gates, positions.clamp(max=module.npos - 1), attention, by_position]
-        )  # (4, H, T, T)
+        maps = torch.cat([gates, positions.clamp(max=module.npos - 1), attention, by_position])  # (4, H, T, T)
         for number in numbers:
             yield Head(f"layer {layer}, head {number}", *maps[:, number].clone().numpy())
 

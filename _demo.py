@@ -35,5 +35,8 @@ def show(out_dir: str, device: str) -> None:
     print("What to try next:")
     for purpose, command in steps.items():
         script, _, arguments = command.partition(" ")
-        python, installed = f"{sys.executable.removeprefix(os.getcwd() + os.sep)} {script}.py", f"nanocope {Path(script).name}"
+        python, installed = (
+            f"{sys.executable.removeprefix(os.getcwd() + os.sep)} {script}.py",
+            f"nanocope {Path(script).name}",
+        )
         print(f"  {purpose:20}{python if Path(f'{script}.py').exists() else installed} {arguments}")

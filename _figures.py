@@ -12,14 +12,7 @@ from _counts import Head, visible
 from _errors import extra
 
 Curves = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]  # by x and y, then by run: the points
-FONTS = (
-    "DejaVu Sans",
-    "Noto Sans CJK SC",
-    "Noto Sans CJK JP",
-    "PingFang SC",
-    "Microsoft YaHei",
-    "WenQuanYi Micro Hei",
-)
+FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "WenQuanYi Micro Hei")
 STYLE = {
     "text.parse_math": False,  # $x$ is text
     "font.size": 9,
@@ -96,9 +89,7 @@ def draw_maps(fig: Any, head: Head) -> None:
     blend = "nearest" if len(future) <= 240 else "antialiased"  # beyond that, cells are smaller than pixels
     for ax, (title, values, colors) in zip(axes, maps, strict=True):
         # Attention is mostly small weights, which a square root keeps visible.
-        norm = extra("matplotlib.colors").PowerNorm(
-            0.5 if colors == "Oranges" else 1, 0, max(1, values.max())
-        )
+        norm = extra("matplotlib.colors").PowerNorm(0.5 if colors == "Oranges" else 1, 0, max(1, values.max()))
         image = ax.imshow(np.ma.array(values, mask=future), colors, norm, interpolation=blend)
         fig.colorbar(image, ax.inset_axes((0.8, 0.5, 0.04, 0.45))).outline.set_visible(False)
         ax.set(title=title, xlabel="key")
@@ -112,9 +103,7 @@ def draw_curves(curves: Curves, path: Path) -> None:
     columns, lines = min(3, len(curves)), {}
     rows = math.ceil(len(curves) / columns)
     with figure(path, 4.5 * columns, 3.2 * rows + 0.2 * len(names) / columns) as fig:
-        for panel, (x, y) in enumerate(
-            sorted(curves, key=lambda xy: (xy[0] != "step", xy[1] not in TITLES, xy))
-        ):
+        for panel, (x, y) in enumerate(sorted(curves, key=lambda xy: (xy[0] != "step", xy[1] not in TITLES, xy))):
             ax = fig.add_subplot(rows, columns, panel + 1, xlabel=x)
             ax.set_title(y if x == "length" else TITLES.get(y) or f"{drawable([y])[0]} (%)")
             ax.grid(alpha=0.3)
@@ -126,6 +115,4 @@ def draw_curves(curves: Curves, path: Path) -> None:
                 ax.set_xscale("log", base=2)
                 ax.set_xticks(lengths, [f"{length:.0f}" for length in lengths])
                 ax.minorticks_off()
-        fig.legend(
-            lines.values(), drawable(list(lines)), loc="outside lower center", ncols=columns, frameon=False
-        )
+        fig.legend(lines.values(), drawable(list(lines)), loc="outside lower center", ncols=columns, frameon=False)

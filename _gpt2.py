@@ -25,9 +25,7 @@ def download(name: str) -> dict[str, Any]:
     try:
         weights = safetensors.load_file(path)
     except extra("safetensors").SafetensorError as error:
-        raise UserError(
-            f"{path} is damaged ({error}); delete the file that it links to, and retry"
-        ) from error
+        raise UserError(f"{path} is damaged ({error}); delete the file that it links to, and retry") from error
 
     (vocab_size, n_embd), block_size = weights["wte.weight"].shape, len(weights["wpe.weight"])
     config = GPTConfig(

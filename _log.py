@@ -40,11 +40,7 @@ def peak_flops(name: str) -> float | None:
 
 def environment(device: torch.device) -> dict[str, Any]:
     """The versions, the hardware and the git commit."""
-    facts = {
-        "python": platform.python_version(),
-        "hardware": hardware(device),
-        "threads": torch.get_num_threads(),
-    }
+    facts = {"python": platform.python_version(), "hardware": hardware(device), "threads": torch.get_num_threads()}
     for package in "torch", "triton", "numpy":
         facts[package] = next((d.version for d in importlib.metadata.distributions(name=package)), None)
     command = ["git", "--git-dir", str(Path(__file__).parent / ".git"), "rev-parse", "HEAD"]
@@ -65,9 +61,7 @@ def flops_per_token(model: GPT) -> int:
 class Log:
     """One line of log.jsonl per logged step. Only rank 0 has one."""
 
-    def __init__(
-        self, config: dict[str, Any], facts: dict[str, Any], step: int, size: int, peak: float | None
-    ) -> None:
+    def __init__(self, config: dict[str, Any], facts: dict[str, Any], step: int, size: int, peak: float | None) -> None:
         """`size` is the file's length at the checkpoint of `step`; `peak` is the tokens/s at 100% MFU."""
         self.first, self.peak, self.steps = {"run": facts | {"config": config}}, peak, config["max_iters"]
         self.wandb = None
@@ -105,9 +99,7 @@ class Log:
                 print(f"step {step}/{self.steps}: {text}, {datetime.timedelta(seconds=round(left))} left")
         if "val_loss" in record:
             errors = "".join(f", {key} {x:.2f}%" for key, x in record.items() if key.startswith("error/"))
-            (print if self.bar is None else self.bar.write)(
-                f"step {step}: val loss {record['val_loss']:.4f}{errors}"
-            )
+            (print if self.bar is None else self.bar.write)(f"step {step}: val loss {record['val_loss']:.4f}{errors}")
         sys.stdout.flush()
         self.file.write(json.dumps({"step": step} | record | self.first).encode() + b"\n")
         self.file.flush()

@@ -11,9 +11,7 @@ from _counts import Head
 def html(heads: list[Head], summaries: list[str], tokens: list[str], cap: int) -> str:
     def pack(values: np.ndarray) -> str:
         """The lower triangle, row by row, in 65,535ths."""
-        return base64.b64encode(
-            np.rint(values[np.tri(len(values), dtype=bool)] * 65535).astype("<u2")
-        ).decode()
+        return base64.b64encode(np.rint(values[np.tri(len(values), dtype=bool)] * 65535).astype("<u2")).decode()
 
     packed = [
         {"name": h.name, "summary": summary, "maps": [pack(m) for m in (h.gates, h.attention, h.by_position)]}

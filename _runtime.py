@@ -57,9 +57,7 @@ class Runtime:
             # torchrun's store outlives a restart, and would hand out the dead ranks' addresses.
             store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             device_id = self.device if backend == "nccl" else None
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id
-            )
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id)
         yield
         if self.world > 1:  # not after an error, when it could wait for ever on the others
             dist.destroy_process_group()
@@ -89,13 +87,8 @@ def find_device(name: str) -> torch.device:
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if kind == "cuda":
         shared = int(os.environ.get("WORLD_SIZE", 1)) > 1  # under torchrun, a GPU for each rank
-        index, count = (
-            int(os.environ.get("LOCAL_RANK", 0) if shared else number or 0),
-            torch.cuda.device_count(),
-        )
-        require(
-            index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu"
-        )
+        index, count = (int(os.environ.get("LOCAL_RANK", 0) if shared else number or 0), torch.cuda.device_count())
+        require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
         return torch.device(kind, index)
     require(kind == "cpu" or torch.backends.mps.is_available(), "device mps is not there; try --device=cpu")
     return torch.device(kind)

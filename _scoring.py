@@ -59,9 +59,7 @@ def validate(model: GPT, data: Dataset | Task, count: int, batch_size: int, rt: 
         T = model.config.block_size
         total = (len(data.val) - 1) // T
         count = min(count, total)
-        starts = (
-            [i * total // count * T for i in part] for part in share(count, batch_size, rt)
-        )  # spread out
+        starts = ([i * total // count * T for i in part] for part in share(count, batch_size, rt))  # spread out
         rows = (np.stack([data.val.read(start, start + T + 1) for start in part]) for part in starts)
         return {"val_loss": score(model, ((row[:, :-1], row[:, 1:]) for row in rows), rt)["loss"]}
     record: dict[str, float] = {}

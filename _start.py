@@ -29,9 +29,7 @@ def resolve(cls: type, argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]
         require("optimizers" in state, f"{latest} holds weights only; fine-tune with --init_from={latest}")
         fixed = *SHAPE, *ENCODING, "optimizer", *["block_size"] * ("abs" in state["config"]["pos"])
         agree(given, state["config"], fixed)
-        return {
-            key: value for key, value in state["config"].items() if key not in FOR_ONE_CALL
-        } | given, state
+        return {key: value for key, value in state["config"].items() if key not in FOR_ONE_CALL} | given, state
 
     require(
         overwrite or eval_only or not latest.exists(),
@@ -59,9 +57,7 @@ def resolve(cls: type, argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]
 def agree(given: dict[str, Any], saved: dict[str, Any], keys: tuple[str, ...]) -> None:
     for key in keys:
         value = given.get(key, saved[key])
-        require(
-            value == saved[key], f"{key}={value} contradicts the checkpoint's {key}={saved[key]}; drop it"
-        )
+        require(value == saved[key], f"{key}={value} contradicts the checkpoint's {key}={saved[key]}; drop it")
 
 
 def check_ranks(rt: Runtime, micro_batches: int, state: dict[str, Any]) -> None:

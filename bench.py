@@ -128,9 +128,7 @@ def _peak_mb(call: Callable[[], object], device: torch.device) -> float:
         return (torch.cuda.max_memory_allocated() - before) / 1e6
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
-    events = sorted(
-        (e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
-    )  # type: ignore[union-attr]
+    events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())  # type: ignore[union-attr]
     return torch.tensor([0] + [event.nbytes() for event in events]).cumsum(0).max().item() / 1e6
 
 
@@ -218,26 +216,17 @@ def _training(cfg: _BenchConfig, rt: Runtime) -> dict[str, Any]:
         if cell != "out of memory":
             cell["tokens_per_s"] = round(1e3 * batch[:, 1:].numel() / cell["ms"])
     shape = [len(batch), config.n_head, config.block_size, config.n_embd // config.n_head]
-    return dict(
-        what="training step", n_layer=config.n_layer, shape=shape, compiled=rt.should_compile, cells=cells
-    )
+    return dict(what="training step", n_layer=config.n_layer, shape=shape, compiled=rt.should_compile, cells=cells)
 
 
 def _show(row: dict[str, Any]) -> None:
-    facts = (
-        f"{k} {v:.0%}" if k == "near_share" else f"{k} {v}"
-        for k, v in row.items()
-        if k not in ("what", "cells")
-    )
+    facts = (f"{k} {v:.0%}" if k == "near_share" else f"{k} {v}" for k, v in row.items() if k not in ("what", "cells"))
     print(f"\n{row['what']}: {', '.join(facts)}")
     first = next((name for name, cell in row["cells"].items() if cell != "out of memory"), "")
     for name, cell in row["cells"].items():
         if cell != "out of memory":
             speed = f"{cell['tokens_per_s']:10,} tokens/s" if "tokens_per_s" in cell else ""
-            spread, ratio = (
-                f"({cell['min_ms']:.2f} to {cell['max_ms']:.2f})",
-                cell["ms"] / row["cells"][first]["ms"],
-            )
+            spread, ratio = (f"({cell['min_ms']:.2f} to {cell['max_ms']:.2f})", cell["ms"] / row["cells"][first]["ms"])
             cell = f"{cell['ms']:10.2f} ms {spread:22}{ratio:6.2f} x {first}{cell['peak_mb']:8.0f} MB{speed}"
         print(f"  {name:16}{cell}", flush=True)
 
@@ -248,9 +237,7 @@ def _memory_limit(gigabytes: float | None) -> Iterator[None]:
     import resource
 
     kb = dict(
-        re.findall(
-            r"(\w+):\s+(\d+) kB", Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
-        )
+        re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text())
     )
     room = gigabytes * 1e9 if gigabytes else 0.7 * 1024 * int(kb["MemAvailable"])
     before = resource.getrlimit(resource.RLIMIT_DATA)
@@ -266,9 +253,7 @@ def _main(argv: list[str]) -> dict[str, Any]:
     rt, rows = Runtime(cfg), []
     facts = _log.environment(rt.device) | {"dtype": str(rt.dtype)}
     print(", ".join(f"{key} {value}" for key, value in facts.items()))
-    print(
-        "Times are medians, with their range. Shapes are [B, H, T, D]. Memory is the peak above the inputs."
-    )
+    print("Times are medians, with their range. Shapes are [B, H, T, D]. Memory is the peak above the inputs.")
     if "trained" in cfg.regimes and not Path(cfg.out_dir, "ckpt.pt").exists():
         print(f"No trained regime: {cfg.out_dir} holds no run. Train one, or pass --out_dir.")
         cfg.regimes.remove("trained")

@@ -56,9 +56,7 @@ def _load(source: str | Path) -> dict[str, Any]:
     except (zipfile.BadZipFile, RuntimeError, EOFError, UserError) as error:
         raise UserError(f"{source} is truncated, damaged or no checkpoint; try best.pt or a copy") from error
     require(isinstance(state, dict) and "version" in state, f"{source} is not a nanocope checkpoint")
-    require(
-        state["version"] <= _VERSION, f"{source} has format {state['version']}; it needs a newer nanocope"
-    )
+    require(state["version"] <= _VERSION, f"{source} has format {state['version']}; it needs a newer nanocope")
     return state
 
 

@@ -103,9 +103,7 @@ def _convert(key: str, value: Any, kind: Any) -> Any:
 
 def _unknown(key: str, kinds: dict[str, Any]) -> str:
     nearest = difflib.get_close_matches(key, kinds, n=1, cutoff=0.5)
-    return f"unknown key {key!r}; " + (
-        f"did you mean {nearest[0]!r}?" if nearest else "--help lists the keys"
-    )
+    return f"unknown key {key!r}; " + (f"did you mean {nearest[0]!r}?" if nearest else "--help lists the keys")
 
 
 def _help(cls: type) -> Iterator[str]:
@@ -116,7 +114,5 @@ def _help(cls: type) -> Iterator[str]:
         comment = re.search(rf"^    {field.name}: (?:.*\n)??.*?  # (.*)", source, re.MULTILINE)
         default = field.default_factory() if callable(field.default_factory) else field.default
         text = ",".join(map(str, default)) if isinstance(default, list) else repr(default).strip("'")
-        flag = (
-            "PATH ..." if field.name == "paths" else f"--{field.name}={'auto' if default is None else text}"
-        )
+        flag = "PATH ..." if field.name == "paths" else f"--{field.name}={'auto' if default is None else text}"
         yield f"  {flag:36} {comment[1] if comment else ''}"

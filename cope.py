@@ -45,9 +45,7 @@ def _weights(q: Tensor, k: Tensor, k_gate: Tensor | None, scale: float, bias: Ca
     return logits.masked_fill(future, -math.inf).softmax(-1)
 
 
-def _reference(
-    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, scale: float, bias: Callable
-) -> Tensor:
+def _reference(q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
     weights = _weights(_wide(q), _wide(k), None if k_gate is None else _wide(k_gate), scale, bias)
     return (weights @ _wide(v)).to(v.dtype)
 
@@ -110,9 +108,7 @@ def _choose(
     if impl == "triton" and obstacle:
         raise ValueError(f"triton attention cannot run: {obstacle}. Use auto or eager")
     if impl != "auto":
-        return impl, "as asked" + (
-            ", in the interpreter" if impl == "triton" and _support.interpreting() else ""
-        )
+        return impl, "as asked" + (", in the interpreter" if impl == "triton" and _support.interpreting() else "")
     if not obstacle and _support.interpreting():
         obstacle = "Triton's interpreter is for tests"
     obstacle = obstacle or _support.fault(device, dtype, head_size, npos, separate)
@@ -131,15 +127,8 @@ def _validate(q: Tensor, keys: dict[str, Tensor], pos_emb: Tensor) -> None:
             )
         if x.dtype != q.dtype or not x.is_floating_point():
             raise ValueError(f"q and {name} must share a floating dtype, not {q.dtype} and {x.dtype}")
-    if (
-        pos_emb.ndim < 2
-        or pos_emb.shape[:-2] not in ((), (H,))
-        or pos_emb.size(-1) != D
-        or not pos_emb.size(-2)
-    ):
-        raise ValueError(
-            f"pos_emb must have shape (npos, {D}) or ({H}, npos, {D}), not {tuple(pos_emb.shape)}"
-        )
+    if pos_emb.ndim < 2 or pos_emb.shape[:-2] not in ((), (H,)) or pos_emb.size(-1) != D or not pos_emb.size(-2):
+        raise ValueError(f"pos_emb must have shape (npos, {D}) or ({H}, npos, {D}), not {tuple(pos_emb.shape)}")
     if not pos_emb.is_floating_point():
         raise ValueError(f"pos_emb must have a floating dtype, not {pos_emb.dtype}")
     for name, x in (keys | {"pos_emb": pos_emb}).items():
@@ -181,14 +170,7 @@ class _CoPE(nn.Module):
         return torch.einsum("bhijn,bhin->bhij", hidden, self.gain * _wide(q) @ self.pos_emb.mT)
 
     def forward(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        k_gate: Tensor | None,
-        plain_q: Tensor,
-        rel: Tensor | None,
-        impl: str,
+        self, q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, plain_q: Tensor, rel: Tensor | None, impl: str
     ) -> Tensor:
         """The table reads `plain_q`, which RoPE has not turned. `rel` is a further bias (B, H, Tq, Tk)."""
         with _ops.no_autocast(q.device):

@@ -61,19 +61,10 @@ def _measure_text(model: GPT, data: Dataset, cfg: _EvalConfig, rt: Runtime) -> l
     tokens, tokenizer, c = getattr(data, cfg.split), data.tokenizer, model.config
     count, lengths = min(len(tokens) - 1, cfg.max_tokens or len(tokens)), cfg.lengths or [c.block_size]
     require(count > 0, f"the {cfg.split} split of {data.folder} has no tokens to score")
-    require(
-        cfg.stride <= min(lengths),
-        f"stride={cfg.stride} would skip tokens at length {min(lengths)}; lower it",
-    )
-    require(
-        "abs" not in c.pos or max(lengths) <= c.block_size, f"pos={c.pos} takes lengths up to {c.block_size}"
-    )
-    sizes = np.array(
-        [1 if i == tokenizer.eot else len(tokenizer.decode([i])) for i in range(tokenizer.vocab_size)]
-    )
-    size = sum(
-        int(sizes[tokens.read(i, min(i + 2**20, count + 1))].sum()) for i in range(1, count + 1, 2**20)
-    )
+    require(cfg.stride <= min(lengths), f"stride={cfg.stride} would skip tokens at length {min(lengths)}; lower it")
+    require("abs" not in c.pos or max(lengths) <= c.block_size, f"pos={c.pos} takes lengths up to {c.block_size}")
+    sizes = np.array([1 if i == tokenizer.eot else len(tokenizer.decode([i])) for i in range(tokenizer.vocab_size)])
+    size = sum(int(sizes[tokens.read(i, min(i + 2**20, count + 1))].sum()) for i in range(1, count + 1, 2**20))
 
     unit = tokenizer.spec["name"]
     print(f"{cfg.split} split of {data.folder}; loss in nats, and perplexity, per {unit} token")
@@ -95,18 +86,12 @@ def _main(argv: list[str]) -> list[dict[str, Any]]:
     rt, state = Runtime(cfg), checkpoint._load_trained(cfg.out_dir, cfg.init_from)
     model, saved = checkpoint._restore(state, rt.device, cfg.attn), state["config"]
     dataset = cfg.dataset or saved.get("dataset", "")
-    require(
-        dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR"
-    )
-    data = open_data(
-        TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys) if f.name in saved}), dataset, state
-    )
+    require(dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR")
+    data = open_data(TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys) if f.name in saved}), dataset, state)
     if isinstance(data, Dataset):
         results = _measure_text(model, data, cfg, rt)
     else:
-        require(
-            not (cfg.lengths or cfg.stride or cfg.max_tokens), "a task takes no lengths, stride or max_tokens"
-        )
+        require(not (cfg.lengths or cfg.stride or cfg.max_tokens), "a task takes no lengths, stride or max_tokens")
         record = validate(model, data, cfg.examples, max(1, cfg.batch_tokens // data.longest), rt)
         print(task_report(model, data, record, rt))
         results = [record]

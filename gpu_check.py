@@ -60,19 +60,13 @@ def _tiles() -> None:
     for tiles in _triton.CANDIDATES:
         _triton.tiles = lambda *_, tiles=tiles: tiles  # type: ignore[misc]
         for B, H, T in [(16, 12, 1024), (4, 12, 4096)] if timed else [(1, 1, 130)]:
-            q, k, v, dout = torch.randn(4, B, H, T, 64, device=device).to(
-                torch.bfloat16 if timed else torch.float16
-            )
+            q, k, v, dout = torch.randn(4, B, H, T, 64, device=device).to(torch.bfloat16 if timed else torch.float16)
             z = torch.randn(B, H, T, 64, device=device) * (torch.arange(64, device=device) < 63)
 
             both = partial(_both_passes, q, k, v, z, dout)
             try:
                 both()
-                outcome = (
-                    f"{1e3 * min(bench._seconds(both, 10, device) for _ in range(3)):.3f} ms"
-                    if timed
-                    else "ran"
-                )
+                outcome = f"{1e3 * min(bench._seconds(both, 10, device) for _ in range(3)):.3f} ms" if timed else "ran"
             except triton.OutOfResources as error:
                 outcome = f"does not fit: {error}"
             print(f"{tiles}, T = {T}: {outcome}", flush=True)
@@ -103,12 +97,7 @@ def _stage(name: str, arguments: list[str], seconds: float, interpret: bool = Fa
         output.seek(0)
         lines = output.read().splitlines()
     print(f"{name}: {status}", flush=True)
-    return {
-        "stage": name,
-        "status": status,
-        "seconds": round(time.monotonic() - started),
-        "output": lines[-200:],
-    }
+    return {"stage": name, "status": status, "seconds": round(time.monotonic() - started), "output": lines[-200:]}
 
 
 def _main(argv: list[str]) -> None:
@@ -163,8 +152,7 @@ def _main(argv: list[str]) -> None:
         with ThreadPoolExecutor(len(checks)) as pool:  # nothing here is timed
             stages = list(
                 pool.map(
-                    lambda item: _stage(item[0], item[1], 190, not gpu and item[1][0] != "train.py"),
-                    checks.items(),
+                    lambda item: _stage(item[0], item[1], 190, not gpu and item[1][0] != "train.py"), checks.items()
                 )
             )
 
@@ -182,25 +170,16 @@ def _main(argv: list[str]) -> None:
                 f"--out_dir={scratch}/cope",
                 f"--json={scratch}/bench-op.json",
             ],
-            "step": [
-                "bench.py",
-                "--lengths=",
-                "--methods=sdpa+rope,cope",
-                f"--json={scratch}/bench-step.json",
-            ],
+            "step": ["bench.py", "--lengths=", "--methods=sdpa+rope,cope", f"--json={scratch}/bench-step.json"],
         }
         for (name, arguments), share in zip(timings.items(), (0.25, 0.45, 1), strict=True):
-            stages.append(
-                _stage(name, arguments, share * (deadline - time.monotonic()), not gpu and name == "tiles")
-            )
+            stages.append(_stage(name, arguments, share * (deadline - time.monotonic()), not gpu and name == "tiles"))
         files = sorted(Path(scratch).glob("bench-*.json"))
         rows = [row for path in files for row in json.loads(path.read_text())["rows"]]
     result = {"gpu": gpu, "environment": _log.environment(device), "stages": stages, "benchmark": rows}
     Path("gpu-check.json").write_text(json.dumps(result, indent=1) + "\n")
     print("Wrote gpu-check.json")
-    require(
-        all(stage["status"] == "passed" for stage in stages), "not every stage passed; see their output there"
-    )
+    require(all(stage["status"] == "passed" for stage in stages), "not every stage passed; see their output there")
 
 
 if __name__ == "__main__":

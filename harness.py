@@ -79,9 +79,7 @@ class _Adapter:
                 batch = [windows.pop() for _ in range(size)]
                 x = self.rt.put(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
                 with self.rt.autocast():
-                    logits = self.model(x[:, :-1])[0][
-                        ..., : self.vocabulary.vocab_size
-                    ]  # without padding ids
+                    logits = self.model(x[:, :-1])[0][..., : self.vocabulary.vocab_size]  # without padding ids
                 for row, (number, ids, count) in enumerate(batch):
                     scored = slice(len(ids) - 1 - count, len(ids) - 1)
                     scores, targets = logits[row, scored].float().log_softmax(1), x[row, 1:][scored]

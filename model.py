@@ -30,9 +30,7 @@ class _ModelKeys:
     npos: int = 64  # rows of CoPE's table; counts are capped at npos - 1, and block_size + 1 is uncapped
     rel_max: int = 63  # pos=rel treats longer distances as this one
     cope_gate: Literal["keys", "separate", "values"] = "keys"  # gates read the keys, separate keys or values
-    cope_kind: Literal["table", "alibi", "mlp"] = (
-        "table"  # a count's logit comes from a table, alibi or an mlp
-    )
+    cope_kind: Literal["table", "alibi", "mlp"] = "table"  # a count's logit comes from a table, alibi or an mlp
     cope_shared: bool = True  # one table for all layers, or one each
     cope_scaled: bool = False  # divide the position term by sqrt(head size)
     cope_every: int = 1  # CoPE in every K-th layer, from the first
@@ -44,18 +42,14 @@ class _ModelKeys:
         self._below_one("dropout", "init_std")
         for key, kind in get_type_hints(_ModelKeys).items():
             if get_args(kind) and getattr(self, key) not in get_args(kind):
-                raise ValueError(
-                    f"{key} must be one of {', '.join(get_args(kind))}, not {getattr(self, key)!r}"
-                )
+                raise ValueError(f"{key} must be one of {', '.join(get_args(kind))}, not {getattr(self, key)!r}")
         known = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
         if self.pos not in known:
             raise ValueError(f"pos must be one of {', '.join(known)}, not {self.pos!r}")
         if self.n_embd % self.n_head:
             raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
         if "rope" in self.pos and self.n_embd // self.n_head % 2:
-            raise ValueError(
-                f"pos={self.pos} needs an even n_embd / n_head, not {self.n_embd // self.n_head}"
-            )
+            raise ValueError(f"pos={self.pos} needs an even n_embd / n_head, not {self.n_embd // self.n_head}")
         if self._needs_reference and self.attn in ("triton", "eager"):
             raise ValueError(f"attn={self.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")
 
@@ -79,9 +73,7 @@ class _ModelKeys:
             return "sdpa", f"pos={self.pos}"
         if self._needs_reference:
             return "reference", "no fast path fits this variant, so memory grows with T × T"
-        return _choose(
-            self.attn, device, dtype, self.n_embd // self.n_head, self.npos, self.cope_gate != "keys"
-        )
+        return _choose(self.attn, device, dtype, self.n_embd // self.n_head, self.npos, self.cope_gate != "keys")
 
 
 @dataclass(kw_only=True)
@@ -132,9 +124,7 @@ class _Attention(nn.Module):
     def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
         (B, T, C), H, pos = x.shape, self.config.n_head, self.config.pos
         start = cache.length if cache else 0
-        q, k, v, *gate = (
-            t.view(B, T, H, -1).transpose(1, 2) for t in self.c_attn(x).split(C, 2)
-        )  # (B, H, T, D)
+        q, k, v, *gate = (t.view(B, T, H, -1).transpose(1, 2) for t in self.c_attn(x).split(C, 2))  # (B, H, T, D)
         if self.gate == "values":
             gate = [v]
         plain_q = q
@@ -149,9 +139,7 @@ class _Attention(nn.Module):
             distance = index[start:, None] - index  # (T, Tk)
             bias = q.new_zeros(1, 1, 1, 1)
             if "rel" in pos:
-                bias = (q @ self.rel_emb.T).gather(
-                    3, distance.clamp(0, self.config.rel_max).expand(B, H, -1, -1)
-                )
+                bias = (q @ self.rel_emb.T).gather(3, distance.clamp(0, self.config.rel_max).expand(B, H, -1, -1))
             if pos == "alibi":
                 bias = (-_alibi_slopes(H, x.device) * distance)[None].to(q.dtype)
             bias = torch.where(distance < 0, -math.inf, bias)
@@ -219,9 +207,7 @@ class GPT(nn.Module):
         x = self.wte(idx)  # (B, T, C)
         if self.wpe is not None:
             if end > self.config.block_size:
-                raise ValueError(
-                    f"pos={self.config.pos} takes {self.config.block_size} tokens at most, not {end}"
-                )
+                raise ValueError(f"pos={self.config.pos} takes {self.config.block_size} tokens at most, not {end}")
             x = x + self.wpe.weight[start:end]
         x = self.drop(x)
         for block in self.h:

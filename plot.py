@@ -57,9 +57,7 @@ def _text(start: str, state: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
 
 
 def _chosen(key: str, asked: list[int], present: range) -> list[int]:
-    require(
-        set(asked) <= set(present), f"{key} must be among {', '.join(map(str, present))}, which have CoPE"
-    )
+    require(set(asked) <= set(present), f"{key} must be among {', '.join(map(str, present))}, which have CoPE")
     return sorted(set(asked or present))
 
 
@@ -67,9 +65,7 @@ def _look(cfg: _PlotConfig) -> None:
     state = checkpoint._load_trained(cfg.out_dir, cfg.init_from)
     model, tokenizer = checkpoint._restore(state, torch.device("cpu")), from_spec(state["tokenizer"])
     c = model.config
-    require(
-        "cope" in c.pos, f"this model has no CoPE (pos={c.pos}), so it counts nothing; train with --pos=cope"
-    )
+    require("cope" in c.pos, f"this model has no CoPE (pos={c.pos}), so it counts nothing; train with --pos=cope")
     layers = _chosen("layers", cfg.layers, range(0, c.n_layer, c.cope_every))
     numbers = _chosen("heads", cfg.heads, range(c.n_head))
     ids = _text(cfg.start, state, tokenizer)
@@ -77,9 +73,7 @@ def _look(cfg: _PlotConfig) -> None:
     most = min(1024, c.block_size) if "abs" in c.pos else 1024
     require(len(ids) <= most, f"start has {len(ids)} tokens; shorten it to {most}")
     most = math.isqrt(2**24 // (len(layers) * len(numbers)))  # keeps the page under 70 MB
-    require(
-        len(ids) <= most, f"start has {len(ids)} tokens; shorten it to {most}, or choose --layers or --heads"
-    )
+    require(len(ids) <= most, f"start has {len(ids)} tokens; shorten it to {most}, or choose --layers or --heads")
 
     tokens, heads = _counts.labels(tokenizer, ids), list(_counts.heads(model, ids, layers, numbers))
     summaries = [_counts.summary(head, tokens, c.npos - 1) for head in heads]

@@ -35,9 +35,7 @@ class _SampleConfig(DeviceKeys):
 
     def __post_init__(self) -> None:
         for key in "num_samples", "max_new_tokens", "temperature", "top_k":
-            require(
-                (getattr(self, key) or 0) >= 0, f"{key} must not be negative, and is {getattr(self, key)}"
-            )
+            require((getattr(self, key) or 0) >= 0, f"{key} must not be negative, and is {getattr(self, key)}")
 
 
 def _prompt(start: str) -> str:
@@ -50,9 +48,7 @@ def _prompt(start: str) -> str:
 
 
 @torch.no_grad()
-def _generate(
-    model: GPT, prompt: list[int], vocab_size: int, temperature: float, top_k: int
-) -> Iterator[int]:
+def _generate(model: GPT, prompt: list[int], vocab_size: int, temperature: float, top_k: int) -> Iterator[int]:
     """Draw tokens without end. Ids from vocab_size up are padding, and are never drawn."""
     ids, cache, seen = list(prompt), KVCache(), 0
     limit = model.config.block_size if "abs" in model.config.pos else None

@@ -40,9 +40,7 @@ class _TrainConfig(DeviceKeys, TaskKeys, _ModelKeys):
     """python train.py [config/x.py ...] [--key=value ...]"""
 
     out_dir: str = "out"  # for ckpt.pt, best.pt and log.jsonl
-    init_from: str = (
-        "scratch"  # or resume, auto (resume if possible), a checkpoint's path, or gpt2[-medium...]
-    )
+    init_from: str = "scratch"  # or resume, auto (resume if possible), a checkpoint's path, or gpt2[-medium...]
     overwrite: bool = False  # start anew in an out_dir that holds a run
     dataset: str = "openwebtext"  # a folder of prepared data, or the NAME of data/NAME
     seed: int = 1337  # decides the first weights, the order of the data, and dropout
@@ -105,9 +103,7 @@ def _optimizers(model: GPT, cfg: _TrainConfig) -> list[torch.optim.Optimizer]:
         {"params": [p for p in rest if p.ndim >= 2], "weight_decay": cfg.weight_decay},
         {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
     ]
-    adamw = torch.optim.AdamW(
-        groups, betas=(cfg.beta1, cfg.beta2), fused=rest[0].device.type in ("cuda", "cpu")
-    )
+    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=rest[0].device.type in ("cuda", "cpu"))
     return [adamw, Muon(linear, cfg.weight_decay)] if linear else [adamw]
 
 
@@ -125,9 +121,7 @@ def _batch(data: Dataset | Task, cfg: _TrainConfig, step: int, micro: int) -> Ba
 def _signals() -> Iterator[list[int]]:
     """Collect SIGTERM and Ctrl-C, so that the loop can stop between two steps."""
     caught: list[int] = []
-    before = {
-        s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGINT)
-    }
+    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield caught
     finally:
@@ -166,12 +160,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     optimizers = _optimizers(model, cfg)
     scaler = torch.amp.GradScaler(rt.device.type, enabled=rt.dtype == torch.float16)
     resumed = "optimizers" in state
-    progress: dict[str, Any] = {
-        "iter_num": 0,
-        "best_val_loss": math.inf,
-        "log_size": 0,
-        "id": uuid.uuid4().hex,
-    }
+    progress: dict[str, Any] = {"iter_num": 0, "best_val_loss": math.inf, "log_size": 0, "id": uuid.uuid4().hex}
     if resumed:
         progress = {key: state[key] for key in progress}
         for optimizer, moments in zip(optimizers, state.pop("optimizers"), strict=True):
@@ -186,11 +175,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     ddp = DDP(model, device_ids=[rt.device] if rt.cuda else None) if rt.world > 1 else None
     forward = torch.compile(ddp or model) if compiled else ddp or model
 
-    facts: dict[str, Any] = _log.environment(rt.device) | {
-        "ranks": rt.world,
-        "attention": path,
-        "id": progress["id"],
-    }
+    facts: dict[str, Any] = _log.environment(rt.device) | {"ranks": rt.world, "attention": path, "id": progress["id"]}
     say(f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, pos={cfg.pos}")
     say(f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {rt.dtype}, compile={compiled}")
     say(f"attention: {path} ({reason})")

@@ -146,9 +146,7 @@ def parquet(path: Path, field: str) -> Iterator[str]:
                 raise no_text(str(path), field, fields, None)
             size = row_size(table.metadata, field)
             require(size <= MAX_RECORD + 1024, f"a row of {path} {TOO_LONG}")  # known without unpacking it
-            for batch in table.iter_batches(
-                min(64, 1 + MAX_RECORD // size), columns=[field], use_threads=False
-            ):
+            for batch in table.iter_batches(min(64, 1 + MAX_RECORD // size), columns=[field], use_threads=False):
                 for value in batch[field].to_pylist():
                     number += 1
                     text = value.decode() if isinstance(value, bytes) else value
@@ -171,9 +169,5 @@ def row_size(metadata: Any, field: str) -> int:
 
 
 def no_text(where: str, field: str, fields: list[str], value: object) -> UserError:
-    fault = (
-        "missing" if field not in fields else "null" if value is None else f"{type(value).__name__}, not text"
-    )
-    return UserError(
-        f"{where}: field {field!r} is {fault}; mend that, or choose a --field from {fields[:30]}"
-    )
+    fault = "missing" if field not in fields else "null" if value is None else f"{type(value).__name__}, not text"
+    return UserError(f"{where}: field {field!r} is {fault}; mend that, or choose a --field from {fields[:30]}")

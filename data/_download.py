@@ -35,9 +35,7 @@ def download(url: str, folder: Path, sha256: str = "") -> Path:
             failures, furthest = (0, size) if size > furthest else (failures + 1, furthest)
             status = 0 if error.response is None else error.response.status_code
             if failures == len(PAUSES) or (400 <= status < 500 and status not in (408, 416, 429)):
-                cause = (
-                    f"HTTP {status}" if status else error if type(error) is Wrong else type(error).__name__
-                )
+                cause = f"HTTP {status}" if status else error if type(error) is Wrong else type(error).__name__
                 raise UserError(
                     f"cannot download {url}: {cause}; run this again to continue, or give local files"
                 ) from error

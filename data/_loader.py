@@ -161,9 +161,7 @@ def describe(folder: Path) -> tuple[Tokenizer, str, dict[str, int]]:
 
 
 def truncated(path: Path, length: int, count: int) -> str:
-    return (
-        f"{path} is truncated or altered: {length:,} tokens in place of {count:,}; prepare or copy it again"
-    )
+    return f"{path} is truncated or altered: {length:,} tokens in place of {count:,}; prepare or copy it again"
 
 
 def shuffled(index: int, n: int, key: str) -> int:

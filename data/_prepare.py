@@ -36,9 +36,7 @@ class Config:
     def __post_init__(self) -> None:
         require(self.out_dir, "say where the tokens go: --out_dir=data/NAME")
         fraction, limit = self.val_fraction, self.max_tokens
-        require(
-            fraction is None or 0 < fraction < 1, f"val_fraction must lie between 0 and 1, not {fraction}"
-        )
+        require(fraction is None or 0 < fraction < 1, f"val_fraction must lie between 0 and 1, not {fraction}")
         require(limit is None or limit > 0, f"max_tokens must be positive, not {limit}")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
@@ -75,9 +73,7 @@ def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> str:
     unfinished = {}
 
     def watched() -> Iterator[Chunk]:
-        with tqdm(
-            desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False
-        ) as bar:
+        with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False) as bar:
             for split, ids in chunks:
                 documents[split] += int(np.count_nonzero(ids == tokenizer.eot))
                 unfinished[split] = ids[-1] != tokenizer.eot

@@ -91,9 +91,7 @@ def copy_fineweb(config: Config) -> None:
                     break
 
     own_split(config)
-    require(
-        config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu"
-    )
+    require(config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu")
     with staged(config.folder, config.overwrite) as scratch:
         summary = store(scratch, gpt2, chunks())
     print(f"{config.folder}: {summary}")

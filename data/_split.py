@@ -42,9 +42,7 @@ def divide(read: Reader, fraction: float) -> Plan:
     require(count, f"found no text to prepare (skipped: {tally(seen)}); check the paths and flags")
     if count == 1:
         return by_position(document, fraction, seen)
-    require(
-        low < high, f"all {count} documents begin with the same text, so none can be held out; give just one"
-    )
+    require(low < high, f"all {count} documents begin with the same text, so none can be held out; give just one")
 
     # If all fell on one side, the line moves just far enough to give the other side a document.
     line = min(max(fraction, low), math.nextafter(high, 0))
@@ -77,9 +75,7 @@ def by_position(document: Document, fraction: float, seen: Counter[str]) -> Plan
         skipped.update(seen)
         yield "train", between(0, cut)
 
-    return Plan(
-        {("train",): train, ("val",): lambda _: [("val", between(cut, length))]}, fraction, single=True
-    )
+    return Plan({("train",): train, ("val",): lambda _: [("val", between(cut, length))]}, fraction, single=True)
 
 
 def tally(skipped: Counter[str]) -> str:

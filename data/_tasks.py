@@ -20,9 +20,7 @@ Example = list[tuple[str, bool]]  # each word, and whether it is scored
 @dataclass(kw_only=True)
 class TaskKeys:
     task: str = ""  # in place of text: flipflop, selective_copy, counting or word_count
-    task_size: int = (
-        64  # its tokens (flipflop), tokens to copy, operations (counting) or sentences (word_count)
-    )
+    task_size: int = 64  # its tokens (flipflop), tokens to copy, operations (counting) or sentences (word_count)
     task_ramp: int = 0  # training examples grow to their full size over this many steps
     task_variables: int = 1  # counting: variables, 1 to 5
     task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
@@ -103,11 +101,7 @@ class Counting(Task):
         self.keys, self.names = keys, "abcde"[: keys.task_variables]
         self.longest = max(keys.task_size, len(self.names)) + 2
         forms = "{}=0", "{}++", "print({})"
-        self.words = [
-            "pass",
-            *(form.format(name) for name in self.names for form in forms),
-            *map(str, range(11)),
-        ]
+        self.words = ["pass", *(form.format(name) for name in self.names for form in forms), *map(str, range(11))]
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         values = dict.fromkeys(self.names, 0)
@@ -141,9 +135,7 @@ class WordCount(Task):
             pool = train if split == "train" else held_out[split == "val" :: 2]
             fitting = (s for s in pool if len(s) in self.setting(split) and known.intersection(s))
             self.pools[split] = [[word if word in known else "_" for word in s] for s in fitting]
-            require(
-                self.pools[split], f"dataset={dataset} has no sentences for the {split} split; use more prose"
-            )
+            require(self.pools[split], f"dataset={dataset} has no sentences for the {split} split; use more prose")
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         passage = rng.choices(self.pools[split], k=size)

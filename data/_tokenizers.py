@@ -78,9 +78,7 @@ class Words(Tokenizer):
 
     def encode_piece(self, piece: str) -> np.ndarray:
         for word in piece.split():
-            require(
-                word in self.words, f"{word!r} is not one of this task's words: {' '.join(self.words[:30])}"
-            )
+            require(word in self.words, f"{word!r} is not one of this task's words: {' '.join(self.words[:30])}")
         return np.array([self.words.index(word) for word in piece.split()], np.int64)
 
     def decode_token(self, token: int) -> bytes:

@@ -19,9 +19,7 @@ def expand(patterns: list[str]) -> list[Path]:
     return paths
 
 
-def walk(
-    roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: Counter[str]
-) -> Iterator[Path]:
+def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: Counter[str]) -> Iterator[Path]:
     """Every file once, following links. `unwanted(root, path)` gives a reason to pass over an entry."""
     seen: set[str] = set()
 

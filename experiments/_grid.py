@@ -57,17 +57,13 @@ class Arm:
     def evaluation(self) -> dict[str, Any]:
         """Absolute positions end at the training length."""
         return self.measure | (
-            {"lengths": [self.train["block_size"]]}
-            if "abs" in self.train["pos"] and "lengths" in self.measure
-            else {}
+            {"lengths": [self.train["block_size"]]} if "abs" in self.train["pos"] and "lengths" in self.measure else {}
         )
 
     @property
     def digest(self) -> str:
         """Changed settings make the stored numbers stale."""
-        return hashlib.sha256(
-            json.dumps([self.settings, self.evaluation], sort_keys=True).encode()
-        ).hexdigest()[:8]
+        return hashlib.sha256(json.dumps([self.settings, self.evaluation], sort_keys=True).encode()).hexdigest()[:8]
 
     def folder(self, out_dir: str, rate: float, seed: int) -> Path:
         return Path(out_dir, self.table, f"{self.digest}-{rate}-{seed}")
@@ -81,91 +77,36 @@ def records(arm: Arm, path: Path) -> list[dict[str, Any]]:
 def arms() -> list[Arm]:
     grid: list[Arm] = []
 
-    def task(
-        table: str, encodings: tuple[str, ...], examples: int, cope: dict[str, Any], **train: Any
-    ) -> None:
+    def task(table: str, encodings: tuple[str, ...], examples: int, cope: dict[str, Any], **train: Any) -> None:
         for pos in encodings:
-            grid.append(
-                Arm(
-                    table,
-                    pos,
-                    TASK | train | {"pos": pos} | (cope if "cope" in pos else {}),
-                    {"examples": examples},
-                )
-            )
+            own = {"pos": pos} | (cope if "cope" in pos else {})
+            grid.append(Arm(table, pos, TASK | train | own, {"examples": examples}))
 
     small = {"npos": 16}  # rows that training never reaches stay at zero, and mislead on the denser splits
-    task("flipflop", ENCODINGS, 500, small, task="flipflop", task_size=128, batch_size=8, max_iters=1000)
-    task(
-        "selective_copy",
-        ENCODINGS,
-        200,
-        {},
-        task="selective_copy",
-        task_size=32,
-        task_ramp=700,
-        max_iters=1000,
-    )
-    task(
-        "counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500
-    )
-    task(
-        "word_count",
-        ("cope", "cope+rope", "rope"),
-        500,
-        {},
-        task="word_count",
-        task_size=4,
-        dataset="shakespeare_char",
-        max_iters=2000,
-    )
-    task(
-        "flipflop_512",
-        ("cope", "rope"),
-        300,
-        small,
-        task="flipflop",
-        task_size=512,
-        batch_size=8,
-        task_ramp=900,
-        max_iters=1000,
-    )
+    flipflop: dict[str, Any] = dict(task="flipflop", batch_size=8, max_iters=1000)
+    task("flipflop", ENCODINGS, 500, small, **flipflop, task_size=128)
+    task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512, task_ramp=900)
+    task("selective_copy", ENCODINGS, 200, {}, task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
+    task("counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500)
+    words: dict[str, Any] = dict(task="word_count", task_size=4, dataset="shakespeare_char", max_iters=2000)
+    task("word_count", ("cope", "cope+rope", "rope"), 500, {}, **words)
 
-    for n in 1, 3, 5:
-        train = dict(
-            task="counting",
-            task_size=512,
-            task_pass=50,
-            npos=16,
-            task_variables=n,
-            task_ramp=1450,
-            max_iters=1500,
-        )
-        grid.append(
-            Arm(
-                "counting_512",
-                f"cope, {n} variable" + "s" * (n > 1),
-                TASK | train | {"pos": "cope"},
-                {"examples": 500},
-            )
-        )
-    train = dict(task="selective_copy", task_size=256, npos=320, batch_size=4, task_ramp=900, max_iters=1500)
-    grid.append(
-        Arm("selective_copy_256", "cope", TASK | train | {"pos": "cope"}, {"examples": 100}, SEEDS[:1])
-    )
+    for n in 1, 3, 5:  # CoPE stands alone in these two tables, so they take the middle rate with no search
+        train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
+        train |= dict(task_ramp=1450, max_iters=1500)
+        grid.append(Arm("counting_512", f"cope, {n} variable" + "s" * (n > 1), train, {"examples": 500}, rates=(3e-3,)))
+    train = TASK | dict(pos="cope", task="selective_copy", task_size=256, npos=320, batch_size=4)
+    train |= dict(task_ramp=900, max_iters=1500)
+    grid.append(Arm("selective_copy_256", "cope", train, {"examples": 100}, SEEDS[:1], (3e-3,)))
 
     for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
         train, measure = TEXT | dict(dataset=dataset, max_iters=800), dict(lengths=LENGTHS, max_tokens=32768)
         grid += [Arm(table, pos, train | {"pos": pos}, measure, rates=TEXT_RATES) for pos in ENCODINGS[:5]]
 
     for name, change in VARIANTS.items():  # at the rate that CoPE's search on this text chose
-        train = (
-            TEXT
-            | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
-            | change
-        )
+        train = TEXT | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
         lengths = [256] if name in ("uncapped", "cope+rel", "CoPE-MLP") else [256, 16384]
         grid.append(
-            Arm("variants", name, train, dict(lengths=lengths, max_tokens=32768), SEEDS[:1], (1.2e-2,))
+            Arm("variants", name, train | change, dict(lengths=lengths, max_tokens=32768), SEEDS[:1], (1.2e-2,))
         )
     return grid

@@ -16,11 +16,7 @@ def finished(table: str, results: Path) -> list[Row]:
     rows = []
     for arm in (arm for arm in _grid.arms() if arm.table == table):
         runs = {(r["rate"], r["seed"]): r for r in _grid.records(arm, results / f"{table}.jsonl")}
-        search = {
-            rate: runs[rate, arm.seeds[0]]["search_loss"]
-            for rate in arm.rates
-            if (rate, arm.seeds[0]) in runs
-        }
+        search = {rate: runs[rate, arm.seeds[0]]["search_loss"] for rate in arm.rates if (rate, arm.seeds[0]) in runs}
         best = min(search, key=search.__getitem__, default=0.0)
         if len(search) == len(arm.rates) and all((best, seed) in runs for seed in arm.seeds):
             rows.append((arm, best, [runs[best, seed]["scores"] for seed in arm.seeds]))
@@ -51,11 +47,7 @@ def markdown(table: str, results: Path) -> str:
         row = {"": arm.name, "rate": f"{rate:g}"} | (task_cells if "task" in arm.train else text_cells)(seeds)
         if table == "variants" and (cost := costs.get(arm.name)):
             share = "–" if cost["near_share"] is None else f"{cost['near_share']:.0%}"
-            row |= {
-                "path": cost["path"],
-                "near band": share,
-                "cost": f"{cost['ms'] / costs['rope']['ms']:.2f} ×",
-            }
+            row |= {"path": cost["path"], "near band": share, "cost": f"{cost['ms'] / costs['rope']['ms']:.2f} ×"}
         rows.append(row)
     if not rows:
         return "Not run yet.\n"
@@ -70,9 +62,7 @@ def draw(results: Path, path: Path) -> None:
         for arm, _, seeds in finished(table, results):
             lengths = [score["length"] for score in seeds[0]]
             losses = [[score["loss"] for score in at] for at in zip(*seeds, strict=True)]
-            axes.errorbar(
-                lengths, [*map(mean, losses)], [*map(stdev, losses)], marker="o", capsize=3, label=arm.name
-            )
+            axes.errorbar(lengths, [*map(mean, losses)], [*map(stdev, losses)], marker="o", capsize=3, label=arm.name)
         axes.set(title=table, xlabel="length (trained at 64)", ylabel="loss in nats", xscale="log")
         axes.set_xticks(_grid.LENGTHS, _grid.LENGTHS)
         axes.minorticks_off()
@@ -84,8 +74,6 @@ def write(results: Path, page: Path) -> None:
     def fill(match: re.Match) -> str:
         return f"<!-- {match[1]} -->\n{markdown(match[1], results)}<!-- end -->"
 
-    page.write_text(
-        re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S), "utf-8"
-    )
+    page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S), "utf-8")
     if finished("text", results):
         draw(results, page.with_name("lengths.png"))

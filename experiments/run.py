@@ -52,9 +52,7 @@ def _train(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[st
     folder = arm.folder(cfg.out_dir, rate, seed)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train._main(
-            _flags(arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder, init_from="auto"))
-        )
+        train._main(_flags(arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder, init_from="auto")))
         return eval._main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
 
 
@@ -70,13 +68,9 @@ def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, 
     else:  # the run is shorter than an epoch, so its last batches were new to it
         log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
         search_loss = mean(line["loss"] for line in log[-len(log) // 10 :])
-    record = dict(
-        arm=arm.name, settings=arm.digest, rate=rate, seed=seed, search_loss=search_loss, scores=scores
-    )
+    record = dict(arm=arm.name, settings=arm.digest, rate=rate, seed=seed, search_loss=search_loss, scores=scores)
     facts = _log.environment(torch.device("cpu"))
-    record |= {"cpu_seconds": round(time.process_time() - started)} | {
-        k: facts[k] for k in ("torch", "hardware")
-    }
+    record |= {"cpu_seconds": round(time.process_time() - started)} | {k: facts[k] for k in ("torch", "hardware")}
     with path.open("a") as file:
         file.write(json.dumps(record) + "\n")
     print(f"{arm.table}, {arm.name}, rate {rate}, seed {seed}: {record['cpu_seconds']} s", flush=True)
@@ -102,17 +96,11 @@ def _costs(arms: list[_grid.Arm], cfg: _Config) -> None:
         layers = _probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
         shares = [_probe.near_share(x.q, x.k if x.k_gate is None else x.k_gate, c.npos) for x in layers]
         path, _ = c._attention_path(device, torch.float32)
-        facts[arm.name] = {
-            "path": path,
-            "near_share": mean(shares) if shares and "abs" not in c.pos else None,
-        }
+        facts[arm.name] = {"path": path, "near_share": mean(shares) if shares and "abs" not in c.pos else None}
         batch = ids[:-1].view(-1, c.block_size), ids[1:].view(-1, c.block_size)
         calls[arm.name] = lambda model=model, batch=batch: model(*batch)[1].backward()
     cells = bench._race(calls, 9, device)  # type: ignore[arg-type]
-    costs = {
-        "environment": _log.environment(device),
-        "variants": {name: facts[name] | cells[name] for name in facts},
-    }
+    costs = {"environment": _log.environment(device), "variants": {name: facts[name] | cells[name] for name in facts}}
     Path(cfg.results, "costs.json").write_text(json.dumps(costs, indent=1) + "\n")
 
 
@@ -130,15 +118,11 @@ def _main(argv: list[str]) -> None:
     require(cfg.jobs > 0, f"jobs must be at least 1, not {cfg.jobs}")
     arms = [arm for table in cfg.only or tables for arm in arms if arm.table == table]
     Path(cfg.results).mkdir(parents=True, exist_ok=True)
-    lacking = [
-        arm for arm in arms if arm not in [row[0] for row in _report.finished(arm.table, Path(cfg.results))]
-    ]
+    lacking = [arm for arm in arms if arm not in [row[0] for row in _report.finished(arm.table, Path(cfg.results))]]
     _prepare({arm.train.get("dataset", "") for arm in lacking})
     with ProcessPoolExecutor(cfg.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_one_arm, lacking, [cfg] * len(lacking)))
-    if (variants := [arm for arm in arms if arm.table == "variants"]) and not Path(
-        cfg.results, "costs.json"
-    ).exists():
+    if (variants := [arm for arm in arms if arm.table == "variants"]) and not Path(cfg.results, "costs.json").exists():
         _prepare({variants[0].train["dataset"]})
         _costs(variants, cfg)
     _report.write(Path(cfg.results), Path(cfg.page))

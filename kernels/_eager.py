@@ -115,9 +115,7 @@ def unflat(x: Tensor, like: Tensor) -> Tensor:
     return empty_heads(like).copy_(x.view(like.shape))
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     Q, K, V, Z = flat(q, z) * scale, flat(k, z), flat(v, z), flat(z, z)
     G = K if k_gate is None else flat(k_gate, z)
     window = find_window(Q, G, z.size(3) - 1)

@@ -110,9 +110,7 @@ def two_columns(z: Tensor) -> Tensor:
     return z if z.shape[3] > 1 else z.repeat(1, 1, 1, 2)
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float
-) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and per query: base-2 log-sum-exp, its band's first key, the count there (high, low)."""
     (B, H, Tq, _), Tk, z = q.shape, k.shape[2], two_columns(z)
     out, stats = empty_heads(q), z.new_empty(B, H, 4, Tq)

@@ -24,9 +24,7 @@ SLACK = tl.constexpr(2e-4)  # well above the rounding of a position in a small t
 
 
 @triton.jit
-def prefix_sums(
-    x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr
-) -> tl.tuple:
+def prefix_sums(x: tl.tensor, carry: tl.tensor, dtype: tl.constexpr, SPLIT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
     """Running sums along the keys of x (block, band) on top of carry (block,), and the next carry."""
     j = tl.arange(0, C.band)
     triangle = (j[:, None] <= j[None, :]).to(dtype)
@@ -47,9 +45,7 @@ def store_if(At: tl.tensor, x: tl.tensor, mask: tl.tensor, C: tl.constexpr) -> N
 
 
 @triton.jit
-def add_to_keys(
-    X: tl.tensor, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr
-) -> None:
+def add_to_keys(X: tl.tensor, start: tl.tensor, w: tl.tensor, x: tl.tensor, Tk: tl.tensor, C: tl.constexpr) -> None:
     """X[keys] += w.T @ x. It is computed transposed, since Hopper's tensor cores want 64 rows."""
     pointers, mask = address((X, C.head_size), start, C.band, Tk, C)
     tl.atomic_add(pointers, dot(x.T, w.to(x.dtype), None, C).T, mask, sem="relaxed")

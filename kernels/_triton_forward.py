@@ -7,9 +7,7 @@ from ._triton_tile import LOG2E, dot, interpolate, load, locate, logits_and_gate
 
 
 @triton.jit
-def softmax_step(
-    softmax: tl.tuple, x: tl.tensor, factor: tl.tensor, v: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
+def softmax_step(softmax: tl.tuple, x: tl.tensor, factor: tl.tensor, v: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """Fold base-2 logits x * factor, for factor >= 0, into the running (output, row maximum, row sum)."""
     acc, old_peak, total = softmax
     peak = tl.maximum(old_peak, tl.max(x, 1) * factor)

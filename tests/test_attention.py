@@ -9,9 +9,7 @@ import torch
 from cope import cope_attention
 from kernels import _ops
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.* encountered in"
-)  # NumPy, in the interpreter, on inf and NaN
+pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")  # NumPy, in the interpreter, on inf and NaN
 
 BOUNDS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 every_dtype = pytest.mark.parametrize("dtype", BOUNDS, ids=str)
@@ -108,9 +106,7 @@ def test_reference_equals_a_literal_loop(separate):
 def test_gradcheck(impl, separate):
     x = draw(5, 8, D=3, npos=3, H=2, separate=separate, per_head=True)
     leaves = [t.double().requires_grad_() for t in x.values()]
-    assert torch.autograd.gradcheck(
-        lambda *t: cope_attention(**dict(zip(x, t, strict=True)), impl=impl), leaves
-    )
+    assert torch.autograd.gradcheck(lambda *t: cope_attention(**dict(zip(x, t, strict=True)), impl=impl), leaves)
 
 
 @every_dtype
@@ -294,8 +290,5 @@ def test_a_back_end_that_cannot_run_raises(launcher, device, impl, D, dtype, mes
 def test_custom_op_registration(impl, device, separate):
     x = draw(5, 9, H=2, separate=separate)
     z = x["q"] @ (x["pos_emb"] - x["pos_emb"][-1]).T
-    tensors = [
-        t if t is None else t.to(device).requires_grad_()
-        for t in (x["q"], x["k"], x["v"], z, x.get("k_gate"))
-    ]
+    tensors = [t if t is None else t.to(device).requires_grad_() for t in (x["q"], x["k"], x["v"], z, x.get("k_gate"))]
     torch.library.opcheck(_ops.attention, (*tensors, 0.125, impl))

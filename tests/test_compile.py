@@ -39,9 +39,7 @@ def test_the_main_case_is_nearly_flash_attention(tmp_path):
     for (target, loop), row in rows.items():
         assert row["spills"] <= spills[target], row
         if loop.startswith("far"):
-            assert row["instructions"] <= 1.1 * rows[target, loop.replace("far", "flash")]["instructions"], (
-                row
-            )
+            assert row["instructions"] <= 1.1 * rows[target, loop.replace("far", "flash")]["instructions"], row
         if loop == "band forward":
             assert row["instructions"] <= 4.5 * rows[target, "flash forward"]["instructions"], row
         if target == "sm_90":  # when ptxas gives up on overlapping products, it waits after every one

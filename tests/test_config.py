@@ -70,11 +70,7 @@ def test_mistakes_are_refused_before_any_work(argument, message, tmp_path):
 
 @pytest.mark.parametrize(
     "source, message",
-    [
-        ("n_layers = 2", "did you mean 'n_layer'"),
-        ("n_layer = True", "whole number"),
-        ("n_layer =", "SyntaxError"),
-    ],
+    [("n_layers = 2", "did you mean 'n_layer'"), ("n_layer = True", "whole number"), ("n_layer =", "SyntaxError")],
 )
 def test_mistakes_in_files(source, message, tmp_path):
     (tmp_path / "x.py").write_text(source)
@@ -82,9 +78,7 @@ def test_mistakes_in_files(source, message, tmp_path):
         parse(str(tmp_path / "x.py"))
 
 
-@pytest.mark.parametrize(
-    "cls", [train._TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig]
-)
+@pytest.mark.parametrize("cls", [train._TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig])
 def test_help_explains_every_key(cls, capsys):
     with pytest.raises(SystemExit) as stop:
         configure(cls, ["--help"])
@@ -108,11 +102,7 @@ def test_a_file_with_all_of_nanogpts_keys_runs_on_adamw_and_cosine(dataset, tmp_
         beta2=0.99, grad_clip=1.0, decay_lr=True, warmup_iters=100, lr_decay_iters=3, min_lr=1e-4,
         backend="nccl", device="cpu", dtype="float32", compile=False,
     )  # fmt: skip
-    lines = [
-        "import time",
-        "wandb_run_name = 'ft-' + str(time.time())",
-        *(f"{k} = {v!r}" for k, v in keys.items()),
-    ]
+    lines = ["import time", "wandb_run_name = 'ft-' + str(time.time())", *(f"{k} = {v!r}" for k, v in keys.items())]
     (tmp_path / "x.py").write_text("\n".join(lines))
     train._main([str(tmp_path / "x.py")])
     assert load(tmp_path)["config"].items() >= (keys | dict(optimizer="adamw", schedule="cosine")).items()

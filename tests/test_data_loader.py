@@ -69,11 +69,7 @@ def test_llmc_shards_are_one_sequence(tmp_path):
         ("train.bin", lambda data: data[:-1], "train.bin is truncated"),
         ("val.bin", lambda data: data[:-2], "val.bin is truncated.* 49 tokens in place of 50"),
         ("val.bin", lambda data: b"", "val.bin is truncated"),
-        (
-            "val.bin",
-            lambda data: b"\1\1" + data[2:],
-            "val.bin holds token id 257, outside the vocabulary of 257",
-        ),
+        ("val.bin", lambda data: b"\1\1" + data[2:], "val.bin holds token id 257, outside the vocabulary of 257"),
         ("val.bin", lambda data: np.array([20240801, 7, 0], "<i4").tobytes(), "Llama 3"),
         ("meta.json", lambda data: data[:20], "cannot use .*meta.json"),
         ("meta.json", lambda data: b"{}", "lacks 'version'"),

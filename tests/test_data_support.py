@@ -81,9 +81,7 @@ def tiny_encoding(pattern, alphabet, eot):
     used = sorted(set(alphabet.encode()))
     tokens = [bytes([i]) for i in range(256)] + [bytes([a, b]) for a in used for b in used]
     ranks = {token: rank for rank, token in enumerate(tokens)}
-    return tiktoken.Encoding(
-        "tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": eot}
-    )
+    return tiktoken.Encoding("tiny", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<|endoftext|>": eot})
 
 
 @pytest.fixture

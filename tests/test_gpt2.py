@@ -71,9 +71,7 @@ def test_the_scripts_start_from_it(small_gpt2, tmp_path, monkeypatch, capsys):
     def finetune(pos):
         steps = ["--max_iters=2", "--learning_rate=1e-3", "--warmup_iters=0", "--eval_iters=2"]
         out = tmp_path / pos
-        train._main(
-            ["config/finetune_gpt2.py", *start, *steps, "--block_size=16", f"--pos={pos}", f"--out_dir={out}"]
-        )
+        train._main(["config/finetune_gpt2.py", *start, *steps, "--block_size=16", f"--pos={pos}", f"--out_dir={out}"])
         log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
         return log[0]["val_loss"], log[-1]["val_loss"], torch.load(out / "best.pt")["model"]
 
@@ -85,9 +83,7 @@ def test_the_scripts_start_from_it(small_gpt2, tmp_path, monkeypatch, capsys):
     expected = torch.nn.functional.cross_entropy(gpt2_logits(small_gpt2, ids[:-1]), ids[1:]).item()
     assert evaluate._main([*start, "--max_tokens=16"])[0]["loss"] == pytest.approx(expected, abs=1e-4)
     capsys.readouterr()
-    sample._main(
-        [start[0], "--start=Line", "--num_samples=1", "--max_new_tokens=20"]
-    )  # past the 16 positions
+    sample._main([start[0], "--start=Line", "--num_samples=1", "--max_new_tokens=20"])  # past the 16 positions
     assert len(capsys.readouterr().out.splitlines()[0]) >= 24
 
 
@@ -112,9 +108,7 @@ def transformers(monkeypatch):
     """It imports PyPI's `kernels` if that has a version it likes, and would find our folder in its place."""
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
     version = importlib.metadata.version
-    monkeypatch.setattr(
-        importlib.metadata, "version", lambda name: "0" if name == "kernels" else version(name)
-    )
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "0" if name == "kernels" else version(name))
     return importlib.import_module("transformers")
 
 

@@ -27,9 +27,7 @@ def byte_run(tmp_path_factory):
 
 @pytest.mark.parametrize("batch_tokens", [1, 20, 4096])
 def test_scores_do_not_depend_on_the_batch_and_cover_long_texts(byte_run, batch_tokens):
-    cfg = harness._HarnessConfig(
-        out_dir=str(byte_run), tasks=["any"], batch_tokens=batch_tokens, device="cpu"
-    )
+    cfg = harness._HarnessConfig(out_dir=str(byte_run), tasks=["any"], batch_tokens=batch_tokens, device="cpu")
     adapter = harness._Adapter(cfg)
 
     def score(ids, count):
@@ -93,9 +91,7 @@ def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task, monkeypatch):
     tasks = [
         local_task("multiple_choice", questions, "acc", doc_to_choice="options"),
         local_task("loglikelihood_rolling", [{"q": "", "a": STORY}, {"q": "", "a": "Hi."}], "bits_per_byte"),
-        local_task(
-            "generate_until", prompts, "exact_match", generation_kwargs={"until": [","], "max_gen_toks": 6}
-        ),
+        local_task("generate_until", prompts, "exact_match", generation_kwargs={"until": [","], "max_gen_toks": 6}),
     ]
     adapter = harness._adapt(harness._HarnessConfig(init_from="gpt2", tasks=tasks, device="cpu"))
     assert adapter.window == 1024
@@ -136,10 +132,6 @@ def test_bad_tasks_are_explained(byte_run, local_task, tmp_path):
     lost = local_task("loglikelihood_rolling", [], "bits_per_byte")
     (tmp_path / "loglikelihood_rolling.jsonl").unlink()
     unsafe = local_task("generate_until", [{"q": "a", "a": "b"}], "exact_match", unsafe_code=True)
-    for task, message in (
-        ("helaswag", "is neither a task"),
-        (lost, "cannot load"),
-        (unsafe, "would run code"),
-    ):
+    for task, message in (("helaswag", "is neither a task"), (lost, "cannot load"), (unsafe, "would run code")):
         with pytest.raises(UserError, match=message):
             harness._main([f"--out_dir={byte_run}", f"--tasks={task}"])

@@ -89,9 +89,7 @@ def run(x, dtype):
         (64, 128, 16, 300, "mixed", False),
     ],
 )
-def test_accesses_are_in_bounds_and_ordered_and_outputs_written(
-    watch, dtype, Tq, Tk, D, npos, gates, separate
-):
+def test_accesses_are_in_bounds_and_ordered_and_outputs_written(watch, dtype, Tq, Tk, D, npos, gates, separate):
     assert torch.empty(1).isnan()
     results = run(draw(Tq, Tk, D, npos, H=2, logits=GATES[gates], separate=separate), dtype)
     assert watch.kinds == {"load", "store", "atomic"}

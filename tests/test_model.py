@@ -65,8 +65,7 @@ def test_distance_biases_against_a_loop(pos):
     for i in range(9):
         for h, slope in enumerate([2**-4, 2**-8]):
             bias = [
-                q[i, h] @ attention.rel_emb[min(i - j, 5)] if pos == "rel" else -slope * (i - j)
-                for j in range(i + 1)
+                q[i, h] @ attention.rel_emb[min(i - j, 5)] if pos == "rel" else -slope * (i - j) for j in range(i + 1)
             ]
             logits = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)])
             rows.append(logits.softmax(0) @ v[: i + 1, h])
@@ -93,9 +92,7 @@ def test_cope_with_rope_knows_no_absolute_position(gate, monkeypatch):
 def test_cope_alibi_is_a_slope_times_the_capped_count():
     module, counts = cope._CoPE(4, 6, "alibi", False), torch.tensor([0.5, 2.25, 9]).expand(1, 2, 1, 3)
     bias = module.bias(torch.randn(1, 2, 1, 4), counts)[0, :, 0]
-    torch.testing.assert_close(
-        bias - bias[:, :1], -torch.tensor([[2**-4], [2**-8]]) * torch.tensor([0, 1.75, 4.5])
-    )
+    torch.testing.assert_close(bias - bias[:, :1], -torch.tensor([[2**-4], [2**-8]]) * torch.tensor([0, 1.75, 4.5]))
 
 
 def test_tables_are_shared_or_not_and_only_absolute_positions_limit_the_length():
@@ -126,10 +123,7 @@ def test_the_whole_model_compiles_into_one_graph(attn, dtype):
 
 def test_near_share():
     q = torch.ones(1, 1, 256, 1)  # four tiles a side, so ten causal ones
-    shares = [
-        _probe.near_share(q, logit * q, npos)
-        for logit, npos in [(30, 1), (30, 2), (30, 64), (0, 64), (-30, 64)]
-    ]
+    shares = [_probe.near_share(q, logit * q, npos) for logit, npos in [(30, 1), (30, 2), (30, 64), (0, 64), (-30, 64)]]
     assert shares == [0.4, 0.4, 0.7, 0.9, 1]
 
 

@@ -40,7 +40,11 @@ def test_installing(kind, tmp_path):
         names = zipfile.ZipFile(target[0]).namelist()
         assert all(name.endswith(".py") and name.startswith("nanocope/") for name in names if "dist-info" not in name)
     if kind == "git":
-        for words in ["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."]:
+        for words in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
+        ):
             call("git", *words, cwd=source)
         target = [f"git+{source.as_uri()}"]
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *target, cwd=work)

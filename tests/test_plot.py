@@ -23,15 +23,11 @@ from model import GPT, GPTConfig
 
 pytest.importorskip("matplotlib")
 AWKWARD = "</script><!--<script> $x$ $\\no$ DATA 中文\0\x1b[2J\u202e\n&lt;"
-SMALL = (
-    "--n_layer=2 --n_head=2 --n_embd=16 --npos=8 --init_std=0.3 --batch_size=2 --eval_iters=1 --device=cpu"
-)
+SMALL = "--n_layer=2 --n_head=2 --n_embd=16 --npos=8 --init_std=0.3 --batch_size=2 --eval_iters=1 --device=cpu"
 
 
 def small_run(out, *flags):
-    train._main(
-        [*SMALL.split(), "--max_iters=2", "--gradient_accumulation_steps=1", f"--out_dir={out}", *flags]
-    )
+    train._main([*SMALL.split(), "--max_iters=2", "--gradient_accumulation_steps=1", f"--out_dir={out}", *flags])
     return out
 
 
@@ -97,9 +93,7 @@ def test_awkward_text_stays_text(text_run, tmp_path, capsys):
     (tmp_path / "start.txt").write_text(AWKWARD, "utf-8")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")
-        plot._main(
-            [f"--out_dir={text_run}", f"--start=FILE:{tmp_path / 'start.txt'}", "--layers=1", "--heads=0"]
-        )
+        plot._main([f"--out_dir={text_run}", f"--start=FILE:{tmp_path / 'start.txt'}", "--layers=1", "--heads=0"])
     out = capsys.readouterr().out
     assert re.findall("layer.*head .", out) == ["layer 1, head 0"] and out.replace("\n", "").isprintable()
     assert (text_run / "counts.png").read_bytes().startswith(b"\x89PNG")
@@ -143,9 +137,7 @@ def test_mistakes_are_explained(text_run, flags, message):
 def test_curves(text_run, tmp_path):
     lengths, other = str(tmp_path / "lengths.json"), tmp_path / "other.jsonl"
     results = evaluate._main([f"--out_dir={text_run}", "--lengths=4,8", f"--json={lengths}"])
-    other.write_text(
-        '{"step": 5, "loss": 2, "lr": 1, "error/id": 50}\n{"step": 6, "lo'
-    )  # still being written
+    other.write_text('{"step": 5, "loss": 2, "lr": 1, "error/id": 50}\n{"step": 6, "lo')  # still being written
     names = [str(text_run), str(other), lengths]
     curves = plot._curves(names)
     assert curves.pop(("length", "loss")) == {lengths: [(r["length"], r["loss"]) for r in results]}
@@ -156,9 +148,7 @@ def test_curves(text_run, tmp_path):
     assert f"<!-- {text_run} -->" in (tmp_path / "a.svg").read_text("utf-8")  # the legend
 
 
-@pytest.mark.parametrize(
-    "content", [b"", b"\xff\n", b"words\n", b"[1]", b'[{"val_loss": 1}]', b'{"step": 1}\n']
-)
+@pytest.mark.parametrize("content", [b"", b"\xff\n", b"words\n", b"[1]", b'[{"val_loss": 1}]', b'{"step": 1}\n'])
 def test_a_file_without_a_curve_is_refused(tmp_path, content):
     (tmp_path / "log.jsonl").write_bytes(content)
     with pytest.raises(UserError, match="log.jsonl has no curve"):
@@ -181,22 +171,12 @@ document.body.textContent = JSON.stringify(seen);
 @pytest.mark.heavy
 def test_the_page_in_a_browser(text_run, tmp_path):
     browser = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    plot._main(
-        [f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"]
-    )
+    plot._main([f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"])
     page = tmp_path / "a.html"
     tokens = page_data(page)["tokens"]
     page.write_text(page.read_text("utf-8") + POINTING, "utf-8")
-    flags = (
-        "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
-    )
-    command = [
-        browser,
-        *flags.split(),
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-        page.as_uri(),
-    ]
+    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update"
+    command = [browser, *flags.split(), f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", page.as_uri()]
     command += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))

@@ -67,13 +67,7 @@ def test_encoding_flag(code, tree, save):
 
 def test_links(code, tree, capsys):
     try:
-        for name, target in {
-            "src/up": "..",
-            "out": "..",
-            "me.py": "me.py",
-            "z.py": "a.py",
-            "y.py": "no",
-        }.items():
+        for name, target in {"src/up": "..", "out": "..", "me.py": "me.py", "z.py": "a.py", "y.py": "no"}.items():
             (tree / name).symlink_to(target)
     except OSError:
         pytest.skip("this account cannot make links")
@@ -95,15 +89,7 @@ IGNORES = {
     "src/.gitignore": "!ok_tmp.py\n/local.py\n",
 }
 SEEN = ["main.py", "src/a.py", "src/deep/local.py", "src/ok_tmp.py", "src/top.py"]
-UNSEEN = [
-    "top.py",
-    "build/keep.py",
-    "build/b.py",
-    "src/build/c.py",
-    "src/a_tmp.py",
-    "src/local.py",
-    "docs/a/x.py",
-]
+UNSEEN = ["top.py", "build/keep.py", "build/b.py", "src/build/c.py", "src/a_tmp.py", "src/local.py", "docs/a/x.py"]
 
 
 @pytest.fixture

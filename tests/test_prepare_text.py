@@ -45,9 +45,7 @@ def test_marks_and_line_ends(text, save, encoding, end):
         return ("\ufeff" + clean.replace("\n", end)).encode(encoding)
 
     assert "".join(contents(text(save("a.txt", resave(TEXT))))) == TEXT
-    assert everything(text(save("a.jsonl.gz", gzip.compress(resave(jsonl(DOCUMENTS).decode()))))) == sorted(
-        DOCUMENTS
-    )
+    assert everything(text(save("a.jsonl.gz", gzip.compress(resave(jsonl(DOCUMENTS).decode()))))) == sorted(DOCUMENTS)
 
 
 def test_script_in_an_ascii_locale_from_another_folder(save, tmp_path):
@@ -76,9 +74,7 @@ def test_encoding_flag(text, save, encoding):
     assert "".join(contents(text(path, f"--encoding={encoding}"))) == "“café” " * 9
 
 
-@pytest.mark.parametrize(
-    "name", ["a.JSONL", "a.json.GZ", "a.ndjson", "a.Parquet", "a.parquet.gz", "part-0", "*"]
-)
+@pytest.mark.parametrize("name", ["a.JSONL", "a.json.GZ", "a.ndjson", "a.Parquet", "a.parquet.gz", "part-0", "*"])
 def test_formats_give_the_same_files(text, save, name):
     clean = files(text(save("../clean.jsonl", jsonl(DOCUMENTS))))
     if name == "*":
@@ -93,9 +89,7 @@ def test_formats_give_the_same_files(text, save, name):
 def test_documents_are_whole_and_separated(text, save, tiny, tokenizer):
     out = text(save("a.jsonl", jsonl(DOCUMENTS)), f"--tokenizer={tokenizer}")
     assert everything(out) == sorted(DOCUMENTS)
-    assert json.loads((out / "meta.json").read_text())["dtype"] == (
-        "uint32" if tokenizer == "tiny" else "uint16"
-    )
+    assert json.loads((out / "meta.json").read_text())["dtype"] == ("uint32" if tokenizer == "tiny" else "uint16")
 
 
 def test_split_is_stable_and_keeps_copies_together(text, save):
@@ -126,12 +120,7 @@ def test_max_tokens_takes_the_start_of_each_split(text, save, tokenizer, name, d
 
 def test_folders_and_the_summary(text, save, capsys):
     folder = save("a.txt", "one").parent
-    for name, data in {
-        "b/c.md": "two",
-        "b/.hidden": "no",
-        "empty.txt": "",
-        "x.png": b"\x89PNG\0\0\0",
-    }.items():
+    for name, data in {"b/c.md": "two", "b/.hidden": "no", "empty.txt": "", "x.png": b"\x89PNG\0\0\0"}.items():
         save(name, data)
     for _ in range(2):  # the second time, the output lies among the input
         text(folder, folder / "**" / "*.md", f"--out_dir={folder / 'out'}")
@@ -195,15 +184,7 @@ def test_bad_files(text, save, monkeypatch, name, make, message):
 
 @pytest.mark.parametrize(
     "flag",
-    [
-        "--val_fraction=1",
-        "--max_tokens=0",
-        "--encoding=hex",
-        "--tokenizer=x",
-        "--out_dir=",
-        "--source=fineweb",
-        "gone",
-    ],
+    ["--val_fraction=1", "--max_tokens=0", "--encoding=hex", "--tokenizer=x", "--out_dir=", "--source=fineweb", "gone"],
 )
 def test_bad_flags(text, save, flag):
     with pytest.raises(UserError, match=flag.strip("-").partition("=")[0]):

@@ -10,18 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import (
-    assert_same_weights,
-    curve,
-    finish,
-    flags,
-    load,
-    log,
-    logged_steps,
-    python,
-    started,
-    wait_for,
-)
+from support import assert_same_weights, curve, finish, flags, load, log, logged_steps, python, started, wait_for
 
 import checkpoint
 import train
@@ -36,13 +25,7 @@ def free_port():
 
 
 def torchrun(*options, port=None):
-    return (
-        "-m",
-        "torch.distributed.run",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port or free_port()}",
-        *options,
-    )
+    return ("-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}", *options)
 
 
 def two_ranks(*options):
@@ -92,12 +75,7 @@ def test_one_process_two_ranks_and_two_nodes_agree(fit, run_flags, tmp_path):
 
 @pytest.mark.parametrize(
     "keys",
-    [
-        dict(optimizer="muon"),
-        dict(task="flipflop"),
-        dict(attn="triton", max_iters=2),
-        dict(batch_size=1, eval_iters=1),
-    ],
+    [dict(optimizer="muon"), dict(task="flipflop"), dict(attn="triton", max_iters=2), dict(batch_size=1, eval_iters=1)],
     ids=str,
 )
 def test_two_ranks_agree_with_one(fit, run_flags, tmp_path, keys):
@@ -118,9 +96,7 @@ def counting_reductions(argv, env):
 
     def counted(*args, **options):
         ddp = plain(*args, **options, bucket_cap_mb=1)
-        ddp.register_comm_hook(
-            None, lambda _, bucket: buckets.append(bucket.index()) or allreduce_hook(None, bucket)
-        )
+        ddp.register_comm_hook(None, lambda _, bucket: buckets.append(bucket.index()) or allreduce_hook(None, bucket))
         return ddp
 
     train.DDP = counted

@@ -36,10 +36,7 @@ def test_sampling_needs_only_the_checkpoint(fit, write, tmp_path):
     assert text.startswith("x = 1") and len(text) == 35
     assert text == write(out, start=f"FILE:{tmp_path / 'prompt'}") != write(out, start="x = 1", seed=1)
     assert (
-        write(out, temperature=0)
-        == write(out, top_k=1, seed=1)
-        == write(out, temperature=1e-40)
-        != write(out, top_k=0)
+        write(out, temperature=0) == write(out, top_k=1, seed=1) == write(out, temperature=1e-40) != write(out, top_k=0)
     )
     assert len(write(out, start="")) == 30
     with pytest.raises(UserError, match="'猫'"):
@@ -65,8 +62,7 @@ def test_a_character_of_several_tokens_is_streamed_whole(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "length, stride, count",
-    [(16, 0, 100), (16, 5, 100), (7, 1, 30), (16, 0, 64), (16, 4, 64), (99, 0, 9), (1, 0, 9)],
+    "length, stride, count", [(16, 0, 100), (16, 5, 100), (7, 1, 30), (16, 0, 64), (16, 4, 64), (99, 0, 9), (1, 0, 9)]
 )
 def test_each_token_is_scored_once_in_its_window(fit, dataset, length, stride, count):
     out = fit()
@@ -102,10 +98,7 @@ def test_units_and_the_json_file(fit, tmp_path, capsys):
 
 def test_another_data_set_must_fit(fit, tmp_path):
     out = fit(dataset=prepare(tmp_path / "a", TEXT, "byte"), pos="abs")
-    assert (
-        eval._main(flags(out_dir=out, dataset=prepare(tmp_path / "b", "other " * 50, "byte")))[0]["tokens"]
-        == 29
-    )
+    assert eval._main(flags(out_dir=out, dataset=prepare(tmp_path / "b", "other " * 50, "byte")))[0]["tokens"] == 29
     for keys, message in [
         (dict(dataset=prepare(tmp_path / "c")), "tokenizer"),
         (dict(lengths=17), "up to 16"),

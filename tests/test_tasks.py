@@ -81,23 +81,14 @@ def test_word_counting_takes_the_users_sentences(tmp_path):
     folder = str(prepare(tmp_path / "prose", prose))
     for split, lengths in ("id", {5, 8}), ("longer", {11, 14, 17}):
         passages = [
-            " ".join(e[0][0]).split(" .")[:-1]
-            for e in examples("word_count", split, dataset=folder, task_size=3)
+            " ".join(e[0][0]).split(" .")[:-1] for e in examples("word_count", split, dataset=folder, task_size=3)
         ]
-        assert {
-            len(s.split()) for passage in passages for s in passage if s.split()[:2] == ["the", "cat"]
-        } == lengths
+        assert {len(s.split()) for passage in passages for s in passage if s.split()[:2] == ["the", "cat"]} == lengths
     with pytest.raises(UserError, match="no sentences"):
-        next(
-            examples("word_count", "id", dataset=str(prepare(tmp_path / "poor", TEXT.replace(" ", "")[:300])))
-        )
+        next(examples("word_count", "id", dataset=str(prepare(tmp_path / "poor", TEXT.replace(" ", "")[:300]))))
 
 
 def test_cope_learns_flipflop_beyond_its_training_distribution(tmp_path, capsys):
-    train._main(
-        ["config/flipflop.py", *flags(out_dir=tmp_path, task_size=32, max_iters=200, lr_decay_iters=200)]
-    )
+    train._main(["config/flipflop.py", *flags(out_dir=tmp_path, task_size=32, max_iters=200, lr_decay_iters=200)])
     assert curve(tmp_path, "error/sparse")[0][1] > 30 and curve(tmp_path, "error/sparse")[-1][1] < 1
-    assert re.search(
-        r"sparse .*%.*%\n.*\nexample: +w .*\nexpected: (.*)\nanswered: \1\n", capsys.readouterr().out
-    )
+    assert re.search(r"sparse .*%.*%\n.*\nexample: +w .*\nexpected: (.*)\nanswered: \1\n", capsys.readouterr().out)

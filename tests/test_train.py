@@ -39,14 +39,7 @@ def test_a_terminal_gets_a_progress_bar(fit, capsys, monkeypatch):
 
 
 def test_triton_trains_as_the_reference_does(fit):
-    keys = dict(
-        device="auto",
-        dtype="float32",
-        compile=False,
-        max_iters=8,
-        gradient_accumulation_steps=1,
-        eval_iters=1,
-    )
+    keys = dict(device="auto", dtype="float32", compile=False, max_iters=8, gradient_accumulation_steps=1, eval_iters=1)
     fused, plain = (fit(attn, attn=attn, **keys) for attn in ("triton", "reference"))
     assert log(fused)[0]["run"]["attention"] == "triton"
     assert load(fused)["model"]["h.0.attn.cope.pos_emb"].abs().max() > 0.01
@@ -85,14 +78,7 @@ def test_evaluation_and_micro_batches_do_not_change_training(fit):
 
 @pytest.mark.parametrize(
     "keys",
-    [
-        dict(seed=1),
-        dict(dropout=0.2),
-        dict(grad_clip=0),
-        dict(weight_decay=0),
-        dict(beta1=0),
-        dict(optimizer="muon"),
-    ],
+    [dict(seed=1), dict(dropout=0.2), dict(grad_clip=0), dict(weight_decay=0), dict(beta1=0), dict(optimizer="muon")],
     ids=str,
 )
 def test_settings_take_effect(fit, keys):
@@ -191,9 +177,7 @@ def test_running_out_of_memory_names_the_remedy(fit, monkeypatch):
 def test_a_failed_save_leaves_the_earlier_checkpoint(fit):
     resource = pytest.importorskip("resource")
     out, before = fit(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(
-        resource.RLIMIT_FSIZE, ((out / "ckpt.pt").stat().st_size * 2 // 3, before[1])
-    )  # a full disk
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((out / "ckpt.pt").stat().st_size * 2 // 3, before[1]))  # a full disk
     try:
         with pytest.raises(UserError, match="cannot save .*ckpt.pt.*too large"):
             resume(out, max_iters=8)
@@ -259,13 +243,7 @@ def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dty
 
 
 def test_mfu_is_for_known_gpus_only(fit, monkeypatch):
-    names = (
-        "NVIDIA A100-SXM4-40GB",
-        "NVIDIA H100 PCIe",
-        "NVIDIA H100 80GB HBM3",
-        "NVIDIA RTX A4000",
-        "AMD EPYC",
-    )
+    names = ("NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA RTX A4000", "AMD EPYC")
     assert [_log.peak_flops(name) for name in names] == [312e12, 756e12, 989e12, None, None]
     monkeypatch.setattr(_log, "hardware", lambda _: "Tesla T4")
     out = fit(dtype="float16", max_iters=1)
@@ -276,9 +254,7 @@ def test_mfu_is_for_known_gpus_only(fit, monkeypatch):
 
 def test_wandb_gets_the_losses_offline(run_flags, tmp_path):
     env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    python(
-        "train.py", *run_flags(wandb_log=True, wandb_project="my-project", wandb_run_name="my-run"), env=env
-    )
+    python("train.py", *run_flags(wandb_log=True, wandb_project="my-project", wandb_run_name="my-run"), env=env)
     (record,) = (tmp_path / "out/wandb").glob("offline-run-*/*.wandb")
     for words in "my-project", "my-run", repr(curve(tmp_path / "out")[-1][1]):
         assert words.encode() in record.read_bytes()
