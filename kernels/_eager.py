@@ -12,8 +12,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import empty_heads
-
 FLASH_FROM = 1280  # on fewer far keys, that kernel's large tiles waste too much beside the diagonal
 
 
@@ -39,7 +37,7 @@ def block_rows(q: Tensor, Tk: int, window: int) -> int:
     if not q.is_cpu:  # large blocks need few launches
         return min(1024, max(32, 2**25 // (N * Tk)))
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
-    return 32 if Tk <= 256 or N > 32 else 64 if window == Tk else 128 if N > 4 else 192
+    return 32 if Tk <= 256 or N > 32 else 192 if N <= 4 and window < Tk else 64
 
 
 def spans(q: Tensor, k: Tensor, window: int) -> Iterator[tuple[slice, slice]]:
@@ -77,17 +75,18 @@ def find_window(q: Tensor, k_gate: Tensor, cap: int) -> int:
 
 def blocks(q: Tensor, k: Tensor, z: Tensor, k_gate: Tensor, window: int) -> Iterator[Block]:
     """q (N, Tq, D) is scaled; k and k_gate are (N, Tk, D); z is (N, Tq, P)."""
-    cap, flash = z.size(2) - 1, uses_flash(q, k, window)
+    cap, flash, most = z.size(2) - 1, uses_flash(q, k, window), min(block_rows(q, k.size(1), window), q.size(1))
+    future = q.new_full((most, most), -math.inf).triu_(1)
+    past = future.T.contiguous()
     for rows, near in spans(q, k, window):
         M, keys = rows.stop - rows.start, near if flash else slice(0, near.stop)
-        hidden = q.new_full((M, M), -math.inf)
         scores = logits = q[:, rows].bmm(k[:, keys].mT)
-        scores[..., -M:].add_(hidden.triu(1))
+        scores[..., -M:].add_(future[:M, :M])
         if flash and (far := scores.size(2) - window) > 0:  # keys that are far for some of these rows
-            scores[..., :far].add_(hidden.tril(-1)[:, M - 1 - far : -1])
+            scores[..., :far].add_(past[:M, M - 1 - far : M - 1])
         if k_gate is not k:
             logits = q[:, rows].bmm(k_gate[:, near].mT)
-            logits[..., -M:].add_(hidden.triu(1))
+            logits[..., -M:].add_(future[:M, :M])
         gate = gates(band(logits, window))
         count = gate.flip(2).cumsum_(2).flip(2)
         if k_gate is not k:
@@ -112,7 +111,7 @@ def flat(x: Tensor, z: Tensor) -> Tensor:
 
 
 def unflat(x: Tensor, like: Tensor) -> Tensor:
-    return empty_heads(like).copy_(x.view(like.shape))
+    return x.view(like.shape).to(like.dtype)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:

@@ -53,17 +53,21 @@ def attention_backward(
     return [grad for grad in grads if grad is not None]
 
 
+def _empty(x: Tensor, impl: str) -> Tensor:
+    return empty_heads(x) if impl == "triton" else x.new_empty(x.shape)
+
+
 @attention.register_fake
-def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, z: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty_heads(q), z.new_empty(*q.shape[:2], 4, q.size(2))
+def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, z: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return _empty(q, rest[-1]), z.new_empty(*q.shape[:2], 4, q.size(2))
 
 
 @attention_backward.register_fake
 def _gradient_shapes(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, *_: Any
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, *rest: Any
 ) -> list[Tensor]:
-    grads = [empty_heads(q), empty_heads(k), empty_heads(v), z.new_empty(z.shape)]
-    return grads if k_gate is None else [*grads, empty_heads(k_gate)]
+    dq, dk, dv, *dk_gate = (_empty(x, rest[-1]) for x in (q, k, v, k_gate) if x is not None)
+    return [dq, dk, dv, z.new_empty(z.shape), *dk_gate]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:

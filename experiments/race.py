@@ -1,0 +1,55 @@
+"""python experiments/race.py: Tiny Shakespeare at nanoGPT's CPU size, by optimizer and encoding, with times."""
+
+import contextlib
+import io
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+if not __package__:  # run as a script
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+import _log
+import eval
+import train
+from _errors import require, run
+from experiments.run import _prepare
+
+__all__: list[str] = []
+_NANOGPT = (
+    "--optimizer=adamw --learning_rate=1e-3 --min_lr=1e-4 --warmup_iters=100 --weight_decay=0.1 "
+    "--schedule=cosine --flat_fraction=0"
+)
+_SHORT = "--max_iters=300 --lr_decay_iters=300 --learning_rate=7e-3"
+_RUNS = {  # flags on top of config/shakespeare_cpu.py
+    "abs, nanoGPT's recipe": f"--pos=abs {_NANOGPT}",
+    "cope, Muon, 300 steps": _SHORT,
+    "rope, Muon, 300 steps": f"--pos=rope {_SHORT}",
+    "cope, Muon": "",
+    "rope, Muon": "--pos=rope",
+    "cope, nanoGPT's recipe": _NANOGPT,
+}
+
+
+def _main(argv: list[str]) -> None:
+    require(not argv, "race.py takes no arguments")
+    _prepare({"shakespeare_char"})
+    results = {}
+    for name, flags in {"warm-up": "--max_iters=10", **_RUNS}.items():
+        with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(io.StringIO()):
+            common, started = [f"--out_dir={out_dir}", "--device=cpu"], time.perf_counter()
+            train._main(["config/shakespeare_cpu.py", *flags.split(), *common])
+            seconds = time.perf_counter() - started
+            if name in _RUNS:
+                results[name] = {"seconds": round(seconds, 1), "loss": eval._main(common)[0]["loss"]}
+        print(name, results.get(name, ""), flush=True)
+    record = {"environment": _log.environment(torch.device("cpu")), "runs": results}
+    (Path(__file__).parent / "results/race.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    run(_main)
