@@ -87,10 +87,14 @@ class Log:
             self.bar.update(step - self.bar.n)
         if not record:
             return
+        if "loss" in record and self.peak:
+            record["mfu"] = 100 * record["tokens_per_s"] / self.peak
+        self.file.write(json.dumps({"step": step} | record | self.first).encode() + b"\n")
+        self.file.flush()
+        self.first = {}
         if "loss" in record:
             text = f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s"
             if self.peak:
-                record["mfu"] = 100 * record["tokens_per_s"] / self.peak
                 text += f", MFU {record['mfu']:.1f}%"
             if self.bar is not None:
                 self.bar.set_postfix_str(text, refresh=False)
@@ -101,9 +105,6 @@ class Log:
             errors = "".join(f", {key} {x:.2f}%" for key, x in record.items() if key.startswith("error/"))
             (print if self.bar is None else self.bar.write)(f"step {step}: val loss {record['val_loss']:.4f}{errors}")
         sys.stdout.flush()
-        self.file.write(json.dumps({"step": step} | record | self.first).encode() + b"\n")
-        self.file.flush()
-        self.first = {}
         if self.wandb:
             self.wandb.log(record, step=step)
 

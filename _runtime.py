@@ -3,9 +3,13 @@
 import importlib.util
 import os
 import shutil
+import sysconfig
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -42,9 +46,10 @@ class Runtime:
 
     @property
     def should_compile(self) -> bool:
-        """On a GPU, if Inductor has what it needs: Triton and a C compiler."""
+        """On a GPU, if Inductor has what it needs: Triton, a C compiler and Python's headers."""
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        return self.ampere and bool(compiler) and importlib.util.find_spec("triton") is not None
+        headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        return self.ampere and bool(compiler) and headers and importlib.util.find_spec("triton") is not None
 
     @contextmanager
     def joined(self, backend: str) -> Iterator[None]:
@@ -54,8 +59,7 @@ class Runtime:
             require(self.cuda or backend != "nccl", "backend=nccl needs a GPU; use --backend=gloo")
             require(dist.is_backend_available(backend), f"this torch has no backend={backend}; try gloo")
             store, self.rank, self.world = next(dist.rendezvous("env://"))
-            # torchrun's store outlives a restart, and would hand out the dead ranks' addresses.
-            store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store = dist.PrefixStore(attempt_name(store, self.rank, self.world), store)
             device_id = self.device if backend == "nccl" else None
             dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id)
         yield
@@ -79,18 +83,38 @@ class Runtime:
         return x.pin_memory().to(self.device, non_blocking=True) if self.cuda else x.to(self.device)
 
 
+def attempt_name(store: dist.Store, rank: int, world: int) -> str:
+    """A name that the ranks of this start share, and those of no earlier one.
+
+    torchrun's store outlives a restart, and would hand out dead ranks' addresses. Its count of restarts will not
+    do as the name, since each node keeps its own.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + 1800
+    if rank:
+        store.set(f"hello {rank}", name)
+        name = store.get(f"reply {name}").decode()
+        store.add(name, 1)
+    while not rank and store.add(name, 0) < world - 1:
+        require(time.monotonic() < deadline, "not all ranks arrived; see the other nodes' output")
+        for other in range(1, world):
+            store.set(f"reply {store.get(f'hello {other}').decode()}", name)
+        time.sleep(0.02)
+    return name
+
+
 def find_device(name: str) -> torch.device:
+    shared = int(os.environ.get("WORLD_SIZE", 1)) > 1  # under torchrun: a GPU for each rank, and gloo has no MPS
+    mps = torch.backends.mps.is_available() and not shared
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if kind == "cuda":
-        shared = int(os.environ.get("WORLD_SIZE", 1)) > 1  # under torchrun, a GPU for each rank
         index, count = (int(os.environ.get("LOCAL_RANK", 0) if shared else number or 0), torch.cuda.device_count())
         require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
         return torch.device(kind, index)
-    require(kind == "cpu" or torch.backends.mps.is_available(), "device mps is not there; try --device=cpu")
+    require(kind == "cpu" or mps, "device mps is not there, or cannot serve several ranks; try --device=cpu")
     return torch.device(kind)
 
 

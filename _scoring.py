@@ -38,7 +38,8 @@ def score(model: GPT, batches: Iterable[Batch], rt: Runtime) -> dict[str, float]
     for x, y in (map(rt.put, batch) for batch in batches):
         with rt.autocast():
             logits, _ = model(x)
-        loss = F.cross_entropy(logits.flatten(0, 1).float(), y.flatten(), ignore_index=-1, reduction="sum")
+        parts = zip(logits.flatten(0, 1).split(2048), y.flatten().split(2048), strict=True)  # to spare memory
+        loss = sum(F.cross_entropy(a.float(), b, ignore_index=-1, reduction="sum") for a, b in parts)
         wrong = (logits.argmax(2) != y) & (y >= 0)
         totals += [float(n) for n in (loss, (y >= 0).sum(), wrong.sum(), wrong.any(1).sum(), len(y))]
     model.train(training)

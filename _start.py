@@ -1,12 +1,13 @@
 """What a run starts from: nothing, its own checkpoint, or another's weights. Refuses what would lose work."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import checkpoint
 from _errors import require
 from _runtime import Runtime
-from configurator import _settings
+from configurator import _assignments
 from model import GPT
 
 FILES = "ckpt.pt", "best.pt", "log.jsonl"
@@ -15,43 +16,47 @@ ENCODING = "pos", "npos", "cope_kind", "cope_shared", "cope_scaled", "cope_every
 FOR_ONE_CALL = "out_dir", "init_from", "overwrite", "eval_only"  # a resumed run does not inherit these
 
 
-def resolve(cls: type, argv: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings, and the checkpoint: whole to resume, without its "optimizers" to fine-tune, or empty."""
-    given = _settings(cls, argv)
+class Start(NamedTuple):
+    settings: dict[str, Any]
+    state: dict[str, Any]  # a checkpoint: whole to resume, without its "optimizers" to fine-tune, or empty
+    stamp: tuple[int, int] | None  # of out_dir's checkpoint when this was decided
+
+
+def resolve(cls: type, argv: list[str]) -> Start:
+    assignments = list(_assignments(cls, argv))
+    given = dict(assignments)
     out_dir, init_from, overwrite, eval_only = (given.get(key, getattr(cls, key)) for key in FOR_ONE_CALL)
-    latest = Path(out_dir, "ckpt.pt")
-    require(
-        not (overwrite and init_from in ("resume", "auto")),
-        f"--overwrite would discard what --init_from={init_from} continues; pass only one of them",
-    )
-    if init_from == "resume" or (init_from == "auto" and latest.exists()):
+    latest, stamp = Path(out_dir, "ckpt.pt"), checkpoint._stamp(Path(out_dir))
+    continues = init_from in ("resume", "auto") or os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    require(not (overwrite and continues), "--overwrite would discard the run that a resume or a restart continues")
+    if init_from == "resume" or (init_from == "auto" and stamp):
         state = checkpoint._load(latest)
         require("optimizers" in state, f"{latest} holds weights only; fine-tune with --init_from={latest}")
-        fixed = *SHAPE, *ENCODING, "optimizer", *["block_size"] * ("abs" in state["config"]["pos"])
-        agree(given, state["config"], fixed)
-        return {key: value for key, value in state["config"].items() if key not in FOR_ONE_CALL} | given, state
+        saved = {key: value for key, value in state["config"].items() if key not in FOR_ONE_CALL}
+        agree(given, saved, (*SHAPE, *ENCODING, "optimizer", *["block_size"] * ("abs" in saved["pos"])))
+        return Start(saved | given, state, stamp)
 
     require(
-        overwrite or eval_only or not latest.exists(),
+        overwrite or eval_only or not (stamp or Path(out_dir, "best.pt").exists()),
         f"{out_dir} already holds a run. Continue it with --init_from=resume, replace it with --overwrite, "
         "or choose another --out_dir",
     )
     has_file = any(arg.endswith(".py") and not arg.startswith("-") for arg in argv)
-    base = {} if has_file or given.keys() & {"dataset", "task"} else _settings(cls, ["config/demo.py"])
-    if init_from in ("scratch", "auto"):
-        return base | given, {}
+    base = {} if has_file or given.keys() & {"dataset", "task"} else dict(_assignments(cls, ["config/demo.py"]))
+    sources = [value for key, value in assignments if key == "init_from" and value not in ("auto", "resume")]
+    if not sources or (init_from := sources[-1]) == "scratch":  # a first `auto` defers to what stood before it
+        return Start(base | given, {}, stamp)
 
-    require(
-        Path(init_from).resolve().parent != latest.resolve().parent or not overwrite,
-        f"--overwrite would delete {init_from}; choose another --out_dir",
-    )
+    doomed = [Path(out_dir, name).resolve() for name in FILES if not eval_only]
+    require(Path(init_from).resolve() not in doomed, f"this run would delete {init_from}; choose another --out_dir")
     state = checkpoint._load(init_from)
     state.pop("optimizers", None)
     if init_from in checkpoint._GPT2:  # its table is all zeros, so another may take its place
         require("abs" in given.get("pos", "abs"), "GPT-2 needs pos=cope+abs or pos=abs")
         state["model"] = {name: weight for name, weight in state["model"].items() if ".cope." not in name}
     agree(given, state["model_args"], SHAPE if init_from in checkpoint._GPT2 else SHAPE + ENCODING)
-    return base | {key: state["model_args"][key] for key in (*SHAPE, *ENCODING, "block_size")} | given, state
+    shape = {key: state["model_args"][key] for key in (*SHAPE, *ENCODING, "block_size")}
+    return Start(base | shape | given, state, stamp)
 
 
 def agree(given: dict[str, Any], saved: dict[str, Any], keys: tuple[str, ...]) -> None:

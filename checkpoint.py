@@ -55,8 +55,12 @@ def _load(source: str | Path) -> dict[str, Any]:
         raise UserError(f"{source} holds more than tensors and plain data, so it is not loaded") from error
     except (zipfile.BadZipFile, RuntimeError, EOFError, UserError) as error:
         raise UserError(f"{source} is truncated, damaged or no checkpoint; try best.pt or a copy") from error
-    require(isinstance(state, dict) and "version" in state, f"{source} is not a nanocope checkpoint")
-    require(state["version"] <= _VERSION, f"{source} has format {state['version']}; it needs a newer nanocope")
+    version = state.get("version") if isinstance(state, dict) else None
+    require(
+        not isinstance(version, int) or version <= _VERSION, f"{source} has format {version}; it needs a newer nanocope"
+    )
+    whole = isinstance(version, int) and state.keys() >= {"model", "model_args", "config", "tokenizer"}
+    require(whole, f"{source} is not a nanocope checkpoint")
     return state
 
 
@@ -80,12 +84,19 @@ def _restore(state: dict[str, Any], device: torch.device, attn: str = "auto") ->
     return model.to(device).eval()
 
 
+def _stamp(out_dir: Path) -> tuple[int, int] | None:
+    """Changes with every save."""
+    path = out_dir / "ckpt.pt"
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+
 @contextlib.contextmanager
-def _claim(out_dir: Path) -> Iterator[None]:
+def _claim(out_dir: Path, stamp: tuple[int, int] | None) -> Iterator[None]:
     """Keep other runs out. The system frees the lock however this process ends."""
     out_dir.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(out_dir / ".lock", timeout=0):
+            require(_stamp(out_dir) == stamp, f"another run saved to {out_dir} while this one started; start again")
             yield
     except Timeout as error:
         raise UserError(f"another run is writing to {out_dir}; stop it, or choose another out_dir") from error

@@ -23,17 +23,15 @@ def configure(cls: type[_Config], argv: list[str], base: dict[str, Any] | None =
 
     A bare argument is a config file, unless the class has a `paths` field to collect it.
     """
-    settings = (base or {}) | _settings(cls, argv)
+    settings = (base or {}) | dict(_assignments(cls, argv))
     try:
         return cls(**settings)
     except ValueError as error:  # the dataclass validates itself
         raise UserError(str(error)) from error
 
 
-def _settings(cls: type, argv: list[str]) -> dict[str, Any]:
-    kinds = typing.get_type_hints(cls)
-    settings: dict[str, Any] = {}
-    args = list(argv)
+def _assignments(cls: type, argv: list[str]) -> Iterator[tuple[str, Any]]:
+    kinds, args, paths = typing.get_type_hints(cls), list(argv), []
     while args:
         arg = args.pop(0)
         if arg in ("-h", "--help"):
@@ -48,15 +46,15 @@ def _settings(cls: type, argv: list[str]) -> dict[str, Any]:
             elif not equals:
                 require(args and not args[0].startswith("--"), f"--{key} needs a value: --{key}=VALUE")
                 text = args.pop(0)
-            settings[key] = _convert(key, text, kinds[key])
+            yield key, _convert(key, text, kinds[key])
         elif "paths" in kinds:
-            settings.setdefault("paths", []).append(arg)
+            paths.append(arg)
+            yield "paths", paths
         else:
-            settings |= _read(arg, kinds)
-    return settings
+            yield from _read(arg, kinds)
 
 
-def _read(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
+def _read(name: str, kinds: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Run a config file. The bundled recipes are found from any folder."""
     path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)
     if path is None:
@@ -66,12 +64,10 @@ def _read(name: str, kinds: dict[str, Any]) -> dict[str, Any]:
         exec(compile(path.read_bytes(), path, "exec"), scope)
     except Exception as error:
         raise UserError(f"{name}: {type(error).__name__}: {error}") from error
-    settings = {}
     for key, value in scope.items():
         if not (key.startswith("_") or callable(value) or inspect.ismodule(value)):
             require(key in kinds, f"{name}: {_unknown(key, kinds)} (start a helper variable with _)")
-            settings[key] = _convert(key, value, kinds[key])
-    return settings
+            yield key, _convert(key, value, kinds[key])
 
 
 def _convert(key: str, value: Any, kind: Any) -> Any:

@@ -100,82 +100,51 @@ def _stage(name: str, arguments: list[str], seconds: float, interpret: bool = Fa
     return {"stage": name, "status": status, "seconds": round(time.monotonic() - started), "output": lines[-200:]}
 
 
+def _checks(scratch: Path, gpu: bool) -> list[tuple[str, list[str]]]:
+    """The stages that time nothing, and so can run side by side."""
+    size = "--n_layer=6 --n_head=6 --n_embd=384 --block_size=1024 --max_iters=200 --attn=triton --device=cuda"
+    size = size if gpu else "--n_layer=1 --max_iters=20 --attn=eager --device=cpu"
+    train = f"train.py config/demo.py {size} --lr_decay_iters=200 --npos=64 --compile=True".split()
+    stages = [
+        (f"training with {pos}", [*train, f"--pos={pos}", f"--dataset={scratch}", f"--out_dir={scratch / pos}"])
+        for pos in ("cope", "rope")
+    ]
+    for dtype in ("float32", "float16", "bfloat16")[: 3 if gpu else 2]:
+        stages.append((f"accuracy in {dtype}", ["-c", f"import gpu_check; gpu_check._accuracy({dtype!r})"]))
+    if importlib.util.find_spec("pytest") is None:
+        print("tests: skipped, since this Python has no pytest")
+        return stages
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/test_attention.py", "-k"]
+    parts = "random and 1", "random and not 1", "bfloat16 and not random", "not bfloat16 and not random"
+    for part in parts if gpu else ["test_accuracy and typical"]:  # in parts, since compiling takes the time
+        stages.append((f"tests ({part})", [*pytest, f"triton and {part}"]))
+    return stages
+
+
 def _main(argv: list[str]) -> None:
     require(not argv, "gpu_check.py takes no arguments")
     device, deadline = _device(), time.monotonic() + 460
     gpu = device.type == "cuda"
     print(f"On {_log.hardware(device)}" + ("" if gpu else ": no GPU for the kernels, so this is a rehearsal"))
-    with tempfile.TemporaryDirectory() as scratch:
-        _write_data(Path(scratch))
-        size = (
-            "--n_layer=6 --n_head=6 --n_embd=384 --block_size=1024 --max_iters=200"
-            if gpu
-            else "--n_layer=1 --max_iters=20"
-        )
-        checks = {
-            f"training with {pos}": [
-                "train.py",
-                "config/demo.py",
-                *size.split(),
-                "--lr_decay_iters=200",
-                "--npos=64",
-                "--compile=True",
-                f"--pos={pos}",
-                f"--attn={'triton' if gpu else 'eager'}",
-                f"--dataset={scratch}",
-                f"--out_dir={scratch}/{pos}",
-            ]
-            for pos in ("cope", "rope")
-        }
-        for dtype in ("float32", "float16", "bfloat16")[: 2 + gpu]:
-            checks[f"accuracy in {dtype}"] = ["-c", f"import gpu_check; gpu_check._accuracy({dtype!r})"]
-        if importlib.util.find_spec("pytest"):  # in parts, since compiling takes most of the time
-            parts = (
-                "random_shapes and not 1",
-                "random_shapes and 1",
-                "bfloat16 and not random",
-                "not bfloat16 and not random",
-            )
-            for part in parts if gpu else ["test_accuracy and typical"]:
-                checks[f"tests ({part})"] = [
-                    "-m",
-                    "pytest",
-                    "-q",
-                    "-p",
-                    "no:cacheprovider",
-                    "tests/test_attention.py",
-                    "-k",
-                    f"triton and {part}",
-                ]
-        else:
-            print("tests: skipped, since this Python has no pytest")
-        with ThreadPoolExecutor(len(checks)) as pool:  # nothing here is timed
-            stages = list(
-                pool.map(
-                    lambda item: _stage(item[0], item[1], 190, not gpu and item[1][0] != "train.py"), checks.items()
-                )
-            )
+    with tempfile.TemporaryDirectory() as folder:
+        _write_data(scratch := Path(folder))
+        checks = _checks(scratch, gpu)
+        with ThreadPoolExecutor(len(checks)) as pool:
+            stages = list(pool.map(lambda check: _stage(check[0], check[1], 190, not gpu), checks))
 
-        op = (
-            "--lengths=1024,4096 --tokens=8192 --methods=sdpa,sdpa+rope,cope,compiled"
-            if gpu
-            else "--lengths=256 --tokens=512 --methods=sdpa,cope"
-        )
-        timings = {
-            "tiles": ["-c", "import gpu_check; gpu_check._tiles()"],
-            "op": [
-                "bench.py",
-                *op.split(),
-                "--step=False",
-                f"--out_dir={scratch}/cope",
-                f"--json={scratch}/bench-op.json",
-            ],
-            "step": ["bench.py", "--lengths=", "--methods=sdpa+rope,cope", f"--json={scratch}/bench-step.json"],
-        }
-        for (name, arguments), share in zip(timings.items(), (0.25, 0.45, 1), strict=True):
-            stages.append(_stage(name, arguments, share * (deadline - time.monotonic()), not gpu and name == "tiles"))
-        files = sorted(Path(scratch).glob("bench-*.json"))
-        rows = [row for path in files for row in json.loads(path.read_text())["rows"]]
+        tiles = ["-c", "import gpu_check; gpu_check._tiles()"]
+        stages.append(_stage("tiles", tiles, (deadline - time.monotonic()) / 4, interpret=not gpu))
+        op = "--lengths=1024,4096 --tokens=8192 --methods=sdpa,sdpa+rope,cope,compiled"
+        op = op if gpu else "--lengths=256 --tokens=512 --methods=sdpa,cope"
+        rows: list[dict[str, Any]] = []
+        for name, flags, share in (
+            ("op", f"{op} --step=False", 0.45),
+            ("step", "--lengths= --methods=sdpa+rope,cope", 1),
+        ):
+            path = scratch / f"{name}.json"
+            command = ["bench.py", *flags.split(), f"--device={device}", f"--out_dir={scratch}/cope", f"--json={path}"]
+            stages.append(_stage(f"benchmark of the {name}", command, share * (deadline - time.monotonic())))
+            rows += json.loads(path.read_text())["rows"] if path.exists() else []
     result = {"gpu": gpu, "environment": _log.environment(device), "stages": stages, "benchmark": rows}
     Path("gpu-check.json").write_text(json.dumps(result, indent=1) + "\n")
     print("Wrote gpu-check.json")

@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+import torch._functorch.config
+from torch._dynamo.exc import ShortenTraceback as CompilerError
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import _demo
@@ -119,9 +121,11 @@ def _batch(data: Dataset | Task, cfg: _TrainConfig, step: int, micro: int) -> Ba
 
 @contextmanager
 def _signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C, so that the loop can stop between two steps."""
+    """Collect SIGTERM, Ctrl-C and a lost terminal, so that the loop can stop between two steps."""
     caught: list[int] = []
-    before = {s: signal.signal(s, lambda number, _: caught.append(number)) for s in (signal.SIGTERM, signal.SIGINT)}
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
+    heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # nohup
+    before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in heeded}
     try:
         yield caught
     finally:
@@ -129,9 +133,9 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitStack) -> None:
-    """`state` is a checkpoint to resume, one without "optimizers" to fine-tune, or empty."""
-    out_dir, accumulation = Path(cfg.out_dir), cfg.gradient_accumulation_steps
+def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack) -> None:
+    out_dir, accumulation, state = Path(cfg.out_dir), cfg.gradient_accumulation_steps, start.state
+    _start.check_ranks(rt, accumulation, state)
     say = print if rt.rank == 0 else lambda *_, **__: None
 
     # Data and model
@@ -154,7 +158,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     except ValueError as error:
         raise UserError(str(error)) from error
     if rt.rank == 0 and not cfg.eval_only:
-        stack.enter_context(checkpoint._claim(out_dir))
+        stack.enter_context(checkpoint._claim(out_dir, start.stamp))
 
     # Optimizers, and the state of a resumed run. Popping the loaded copies frees them.
     optimizers = _optimizers(model, cfg)
@@ -172,6 +176,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
     compiled = rt.should_compile if cfg.compile is None else cfg.compile
     if rt.cuda:
         torch.set_float32_matmul_precision("high")  # TF32, as in nanoGPT
+    torch._functorch.config.backward_pass_autocast = "off"  # backward runs outside autocast; tell the compiler
     ddp = DDP(model, device_ids=[rt.device] if rt.cuda else None) if rt.world > 1 else None
     forward = torch.compile(ddp or model) if compiled else ddp or model
 
@@ -189,13 +194,16 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
 
     def save(record: dict[str, float]) -> None:
         assert log
-        common = {"model": model.state_dict(), "model_args": asdict(model.config), "iter_num": step}
-        common |= {"config": asdict(cfg), "tokenizer": data.tokenizer.spec}
+        best = {"model": model.state_dict(), "model_args": asdict(model.config), "iter_num": step}
+        best |= {"config": asdict(cfg), "tokenizer": data.tokenizer.spec}
+        latest = best | {"optimizers": [o.state_dict()["state"] for o in optimizers], "scaler": scaler.state_dict()}
+        progress["log_size"] = log.sync()
         if record.get("val_loss", math.inf) < progress["best_val_loss"]:
+            if not (out_dir / "ckpt.pt").exists():  # a kill must not leave a run that cannot resume
+                checkpoint._save(out_dir / "ckpt.pt", progress | latest)
+            checkpoint._save(out_dir / "best.pt", best)
             progress["best_val_loss"] = record["val_loss"]
-            checkpoint._save(out_dir / "best.pt", common)
-        common |= {"optimizers": [o.state_dict()["state"] for o in optimizers], "scaler": scaler.state_dict()}
-        checkpoint._save(out_dir / "ckpt.pt", progress | common | {"log_size": log.sync()})
+        checkpoint._save(out_dir / "ckpt.pt", progress | latest)
 
     if cfg.eval_only or (resumed and step >= cfg.max_iters):
         record = evaluate()
@@ -216,7 +224,8 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
         speed_limit = peak and rt.world * peak / _log.flops_per_token(model)
         log = _log.Log(asdict(cfg), facts, step, progress["log_size"], speed_limit)
         stack.callback(log.close)
-        log.write(step, record)
+        if record:
+            log.write(step, record)
         if cfg.max_iters == 0:
             save(record)
 
@@ -229,7 +238,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
             # Reduce gradients after the last micro-batch only. DDP reads this switch in the forward pass.
             with ddp.no_sync() if ddp and micro + rt.world < accumulation else nullcontext():
                 with rt.autocast():
-                    _, loss = forward(x, y)
+                    loss = forward(x, y)[1]
                 scaler.scale(loss * rt.world / accumulation).backward()  # DDP averages over the ranks
             total, seen = total + loss.detach() / accumulation, seen + x.numel()
 
@@ -253,11 +262,16 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
         record = {}
         if step % cfg.log_interval == 0 or step in (1, cfg.max_iters):
             record = {"loss": loss, "lr": rate, "tokens_per_s": tokens / (time.perf_counter() - started)}
-        if step % cfg.eval_interval == 0 or step == cfg.max_iters:
-            record |= evaluate()
-        if log:
-            log.write(step, record)
-            if stop or "val_loss" in record:
+        try:
+            if step % cfg.eval_interval == 0 or step == cfg.max_iters:
+                record |= evaluate()
+            if log:
+                log.write(step, record)
+        except (OSError, RuntimeError):  # such as a closed pipe, or no memory: the update itself is sound
+            stop = True
+            raise
+        finally:
+            if log and (stop or "val_loss" in record):
                 save(record)
 
     if log:
@@ -271,15 +285,16 @@ def _train(cfg: _TrainConfig, rt: Runtime, state: dict[str, Any], stack: ExitSta
 
 
 def _main(argv: list[str]) -> None:
-    settings, state = _start.resolve(_TrainConfig, argv)
-    cfg = configure(_TrainConfig, [], settings)
+    start = _start.resolve(_TrainConfig, argv)
+    cfg = configure(_TrainConfig, [], start.settings)
     rt, demo = Runtime(cfg), cfg.dataset == "stdlib" and not cfg.task
     with rt.joined(cfg.backend), ExitStack() as stack:
-        _start.check_ranks(rt, cfg.gradient_accumulation_steps, state)
         if demo:
             _demo.prepare()
         try:
-            _train(cfg, rt, state, stack)
+            _train(cfg, rt, start, stack)
+        except CompilerError as error:
+            raise UserError(f"torch.compile failed ({str(error).splitlines()[0]}); pass --compile=False") from error
         except (RuntimeError, MemoryError) as error:
             require(
                 not out_of_memory(error),

@@ -17,8 +17,10 @@ PINNED = dict(
     beta1=0.9, beta2=0.95, grad_clip=1, gradient_accumulation_steps=1, dropout=0, bias=False,
     device="cpu", dtype="float32", compile=False, eval_interval=10**6, eval_iters=1, log_interval=1,
 )  # fmt: skip
-TASK = dict(n_layer=2, n_head=2, n_embd=64, init_std=0.05, npos=64, rel_max=127, batch_size=16)
-TEXT = dict(n_layer=2, n_head=3, n_embd=96, init_std=0.02, npos=16, rel_max=31, batch_size=12, block_size=64)
+TASK: dict[str, Any] = dict(n_layer=2, n_head=2, n_embd=64, init_std=0.05, npos=64, rel_max=127, batch_size=16)
+TEXT: dict[str, Any] = dict(
+    n_layer=2, n_head=3, n_embd=96, init_std=0.02, npos=16, rel_max=31, batch_size=12, block_size=64
+)
 VARIANTS: dict[str, dict[str, Any]] = {
     "npos 16": {},
     "npos 4": dict(npos=4),

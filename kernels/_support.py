@@ -56,11 +56,11 @@ def _worst_error(device: torch.device, dtype: torch.dtype, D: int, P: int, separ
 
     T, scale = min(1024, 128 * (2 + P // 48)), D**-0.5  # long enough to have a far region
     generator = torch.Generator().manual_seed(0)  # leaves the run's own random numbers alone
-    x = torch.randn(5, 1, 2, T, D, generator=generator)
+    x = torch.randn(5, 1, 2, T, D, generator=generator, device="cpu")
     x[0, :, 1] += (2 * scale) ** 0.5  # the second head's gates are mostly shut
     x[1:3, :, 1] -= (2 * scale) ** 0.5
     q, k, gate, v, dout = x.to(dtype).double()
-    z = torch.randn(1, 2, T, P, generator=generator)
+    z = torch.randn(1, 2, T, P, generator=generator, device="cpu")
     z = (z - z[..., -1:]).double()
 
     # The slope jumps at whole counts, so rows within rounding of one take no part in the gradients.

@@ -34,6 +34,7 @@ def two_ranks(*options):
 
 def rank_entry(argv, env):
     os.environ.update(env)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     torch.set_num_threads(1)
     train._main(argv)
 
@@ -128,7 +129,7 @@ def test_a_run_resumes_on_another_rank_count(fit, tmp_path):
     assert_same_weights(whole, out, 1e-4)
 
 
-@pytest.mark.parametrize("ranks, number", [(1, signal.SIGINT), (1, signal.SIGTERM), (2, signal.SIGTERM)])
+@pytest.mark.parametrize("ranks, number", [(1, signal.SIGINT), (1, signal.SIGHUP), (2, signal.SIGTERM)])
 def test_a_signal_saves_and_the_rest_of_the_run_is_the_same(run_flags, tmp_path, ranks, number):
     start, out = fork_ranks if ranks == 2 else lambda argv: [fork(argv)], tmp_path / "out"
     assert codes(*start(run_flags("whole", **LONG))) == [0] * ranks
@@ -140,6 +141,17 @@ def test_a_signal_saves_and_the_rest_of_the_run_is_the_same(run_flags, tmp_path,
     assert codes(*start(flags(init_from="resume", out_dir=out))) == [0] * ranks
     assert_same_weights(tmp_path / "whole", out)
     assert curve(tmp_path / "whole") == curve(out)
+
+
+def test_ranks_meet_again_in_an_old_store_whatever_their_restart_counts(run_flags, tmp_path):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    env = dict(
+        WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True"
+    )
+    for steps, counts in (2, "00"), (4, "01"):
+        argv = run_flags(init_from="auto", max_iters=steps)
+        ranks = [fork(argv, env | dict(RANK=str(r), TORCHELASTIC_RESTART_COUNT=counts[r])) for r in range(2)]
+        assert codes(*ranks) == [0, 0] and load(tmp_path / "out")["iter_num"] == steps
 
 
 def test_a_dead_rank_ends_the_other(run_flags, tmp_path):

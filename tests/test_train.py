@@ -1,6 +1,7 @@
 import math
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -101,7 +102,7 @@ def test_a_used_folder_is_kept_unless_asked(fit):
         fit()
     with pytest.raises(UserError, match="no folder"):
         fit(overwrite=True, dataset="nowhere")
-    with pytest.raises(UserError, match="only one"):
+    with pytest.raises(UserError, match="would discard"):
         fit(overwrite=True, init_from="auto")
     out = fit(init_from="auto")  # nothing is left to do, so nothing is saved
     with pytest.raises(UserError, match="would delete"):
@@ -115,9 +116,48 @@ def test_a_used_folder_is_kept_unless_asked(fit):
 
 def test_two_runs_cannot_share_a_folder(fit):
     out = fit()
-    with checkpoint._claim(out), pytest.raises(UserError, match="another run"):
+    with checkpoint._claim(out, checkpoint._stamp(out)), pytest.raises(UserError, match="another run"):
         fit(overwrite=True)
     assert len(curve(out)) == 6
+
+
+def test_the_last_weights_are_not_lost_to_a_restart_a_race_or_a_rescue(fit, monkeypatch):
+    out = fit()
+    with pytest.raises(UserError, match="while this one started"), checkpoint._claim(out, None):
+        pass
+    (out / "ckpt.pt").unlink()
+    for init_from in "auto", out / "best.pt":
+        with pytest.raises(UserError, match="already holds a run"):
+            fit(init_from=init_from)
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(UserError, match="restart"):
+        fit(overwrite=True)
+    assert load(out, "best.pt")["iter_num"] == 6
+
+
+def test_auto_starts_a_fine_tune_and_then_resumes_it(fit, run_flags, tmp_path):
+    base = fit("base")
+    for steps in 0, 2:
+        train._main([*run_flags(init_from=base / "best.pt", max_iters=steps), "--init_from", "auto"])
+        assert load(tmp_path / "out")["iter_num"] == steps
+        if not steps:
+            assert_same_weights(base, tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "target, error", [("_log.Log.write", BrokenPipeError()), ("train.validate", RuntimeError("CUDA out of memory"))]
+)
+def test_a_failure_after_the_update_still_saves_it(fit, monkeypatch, target, error):
+    out = fit()
+    monkeypatch.setattr(target, Mock(side_effect=error))
+    with pytest.raises((BrokenPipeError, UserError)):
+        resume(out, max_iters=7)
+    assert load(out)["iter_num"] == 7
+
+
+def test_a_missing_compiler_names_the_remedy(run_flags):
+    output = python("train.py", *run_flags(compile=True, n_layer=1), env={"CXX": "/no/compiler"}, code=1)
+    assert "pass --compile=False" in output and "Traceback" not in output
 
 
 def test_fine_tuning_starts_from_the_weights_and_shape_alone(fit, dataset, tmp_path):
@@ -208,7 +248,8 @@ def test_unfit_checkpoints_and_data_are_refused(fit, tmp_path):
         (lambda: path.write_bytes(whole[:-999]), "truncated"),
         (lambda: path.write_bytes(whole[:weights] + bytes(8) + whole[weights + 8 :]), "damaged"),
         (lambda: torch.save(state | {"version": 2}, path), "format 2"),
-        (lambda: torch.save({"model": {}}, path), "not a nanocope checkpoint"),
+        (lambda: torch.save({"version": "1.0"}, path), "not a nanocope checkpoint"),
+        (lambda: torch.save({"version": 1, "model": {}}, path), "not a nanocope checkpoint"),
         (lambda: torch.save(state | {"x": Payload(tmp_path / "other")}, path), "not loaded"),
         (path.unlink, "no checkpoint"),
     ]:
