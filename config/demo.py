@@ -13,12 +13,12 @@ optimizer = "muon"
 learning_rate = 4e-3
 weight_decay = 0.0
 beta2 = 0.99
-max_iters = lr_decay_iters = 1000
+max_iters = lr_decay_iters = 700
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4
 min_lr = 0.0
 
-eval_interval = 250
+eval_interval = 350
 eval_iters = 20
 log_interval = 50

@@ -1,8 +1,7 @@
-"""python experiments/race.py: Tiny Shakespeare at nanoGPT's CPU size, by optimizer and encoding, with times."""
+"""python experiments/race.py: how soon Muon passes the loss of nanoGPT's CPU recipe on Tiny Shakespeare."""
 
 import contextlib
 import io
-import json
 import sys
 import tempfile
 import time
@@ -29,26 +28,19 @@ _RUNS = {  # flags on top of config/shakespeare_cpu.py
     "abs, nanoGPT's recipe": f"--pos=abs {_NANOGPT}",
     "cope, Muon, 300 steps": _SHORT,
     "rope, Muon, 300 steps": f"--pos=rope {_SHORT}",
-    "cope, Muon": "",
-    "rope, Muon": "--pos=rope",
-    "cope, nanoGPT's recipe": _NANOGPT,
 }
 
 
 def _main(argv: list[str]) -> None:
     require(not argv, "race.py takes no arguments")
     _prepare({"shakespeare_char"})
-    results = {}
+    print(_log.environment(torch.device("cpu")))
     for name, flags in {"warm-up": "--max_iters=10", **_RUNS}.items():
         with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(io.StringIO()):
             common, started = [f"--out_dir={out_dir}", "--device=cpu"], time.perf_counter()
             train._main(["config/shakespeare_cpu.py", *flags.split(), *common])
-            seconds = time.perf_counter() - started
-            if name in _RUNS:
-                results[name] = {"seconds": round(seconds, 1), "loss": eval._main(common)[0]["loss"]}
-        print(name, results.get(name, ""), flush=True)
-    record = {"environment": _log.environment(torch.device("cpu")), "runs": results}
-    (Path(__file__).parent / "results/race.json").write_text(json.dumps(record, indent=1) + "\n")
+            seconds, (result,) = time.perf_counter() - started, eval._main(common)
+        print(f"{name}: loss {result['loss']:.3f} on the whole validation split, after {seconds:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
