@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import json
 import math
+import os
 import re
 import statistics
 import sys
@@ -126,6 +127,7 @@ def _peak_mb(call: Callable[[], object], device: torch.device) -> float:
         before = torch.cuda.memory_allocated()
         call()
         return (torch.cuda.max_memory_allocated() - before) / 1e6
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = sorted((e for e in profile.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())  # type: ignore[union-attr]

@@ -127,7 +127,7 @@ class WordCount(Task):
     def __init__(self, keys: TaskKeys, dataset: str) -> None:
         self.keys, self.longest = keys, 21 * keys.task_size + 3 * self.questions
         train, held_out = map(sentences, texts(dataset))
-        common = [word for word, _ in Counter(w for sentence in train for w in sentence).most_common(500)]
+        common = [word for word, _ in Counter(w for sentence in train for w in sentence).most_common(32)]
         back = [f"-{k}:" for k in range(1, keys.task_size + 1)]
         self.words = [".", "_", *back, *map(str, range(21)), *common]
         known, self.pools = set(common), {}

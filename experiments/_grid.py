@@ -90,7 +90,7 @@ def arms() -> list[Arm]:
     task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512, task_ramp=900)
     task("selective_copy", ENCODINGS, 200, {}, task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
     task("counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500)
-    words: dict[str, Any] = dict(task="word_count", task_size=4, dataset="shakespeare_char", max_iters=2000)
+    words: dict[str, Any] = dict(task="word_count", task_size=4, dataset="shakespeare_char", max_iters=1200)
     task("word_count", ("cope", "cope+rope", "rope"), 500, {}, **words)
 
     for n in 1, 3, 5:  # CoPE stands alone in these two tables, so they take the middle rate with no search
