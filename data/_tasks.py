@@ -33,6 +33,7 @@ class Task(ABC):
     words: list[str]
     splits: dict[str, Any]  # the first is the training distribution
     longest: int  # tokens in an example of any split
+    smallest = 8  # the size that a ramp starts from
 
     @abstractmethod
     def example(self, rng: random.Random, split: str, size: int) -> Example: ...
@@ -43,7 +44,7 @@ class Task(ABC):
 
     def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets (B, T), with -1 where nothing is scored. "train" and "val" are like "id"."""
-        size = max(min(8, self.keys.task_size), int(self.keys.task_size * grown))
+        size = max(min(self.smallest, self.keys.task_size), int(self.keys.task_size * grown))
         examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]
         ids = {word: i for i, word in enumerate(self.words)}
         x = np.zeros((len(examples), max(map(len, examples))), np.int64)
@@ -122,7 +123,7 @@ class WordCount(Task):
     """Real sentences, then questions: how often does this word occur in the k-th sentence from the end?"""
 
     splits = {"id": range(3, 11), "longer": range(11, 21)}  # words in a sentence
-    questions = 8
+    questions, smallest = 8, 1
 
     def __init__(self, keys: TaskKeys, dataset: str) -> None:
         self.keys, self.longest = keys, 21 * keys.task_size + 3 * self.questions
