@@ -139,11 +139,11 @@ class WordCount(Task):
             require(self.pools[split], f"dataset={dataset} has no sentences for the {split} split; use more prose")
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
-        passage = rng.choices(self.pools[split], k=size)
+        unseen, *passage = rng.choices(self.pools[split], k=size + 1)
         example = [(word, False) for sentence in passage for word in [*sentence, "."]]
         for _ in range(self.questions):
             k = rng.randint(1, size)
-            source = passage[-k] if rng.random() < 0.4 else rng.choice(passage)  # so that 0 is no safe guess
+            (source,) = rng.choices([passage[-k], rng.choice(passage), unseen], (2, 2, 1))  # no answer is a safe guess
             word = rng.choice([word for word in source if word != "_"])
             example += [(f"-{k}:", False), (word, False), (str(passage[-k].count(word)), True)]
         return example
