@@ -4,7 +4,8 @@ out_dir = "out-word_count"
 task = "word_count"
 dataset = ""
 task_size = 4
-npos = 64
+task_ramp = 700
+npos = 16
 n_layer = 2
 n_head = 2
 n_embd = 64
@@ -15,7 +16,7 @@ gradient_accumulation_steps = 2
 optimizer = "muon"
 learning_rate = 3e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 1200
+max_iters = lr_decay_iters = 2000
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4

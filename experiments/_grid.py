@@ -80,18 +80,20 @@ def arms() -> list[Arm]:
     grid: list[Arm] = []
 
     def task(table: str, encodings: tuple[str, ...], examples: int, cope: dict[str, Any], **train: Any) -> None:
+        rates = train.pop("rates", TASK_RATES)
         for pos in encodings:
             own = {"pos": pos} | (cope if "cope" in pos else {})
-            grid.append(Arm(table, pos, TASK | train | own, {"examples": examples}))
+            grid.append(Arm(table, pos, TASK | train | own, {"examples": examples}, rates=rates))
 
     small = {"npos": 16}  # rows that training never reaches stay at zero, and mislead on the denser splits
     flipflop: dict[str, Any] = dict(task="flipflop", batch_size=8, max_iters=1000)
     task("flipflop", ENCODINGS, 500, small, **flipflop, task_size=128)
+    flipflop |= dict(flat_fraction=0, rates=(5e-4, 1e-3, 2e-3))  # at a high rate, long examples undo what was learnt
     task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512, task_ramp=900)
     task("selective_copy", ENCODINGS, 200, {}, task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
     task("counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500)
-    words: dict[str, Any] = dict(task="word_count", task_size=4, dataset="shakespeare_char", max_iters=1200)
-    task("word_count", ("cope", "cope+rope", "rope"), 500, {}, **words)
+    words: dict[str, Any] = dict(task="word_count", task_size=4, task_ramp=700, max_iters=2000)
+    task("word_count", ("cope", "cope+rope", "rope"), 500, small, **words, dataset="shakespeare_char")
 
     for n in 1, 3, 5:  # CoPE stands alone in these two tables, so they take the middle rate with no search
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
