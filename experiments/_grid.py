@@ -50,6 +50,7 @@ class Arm:
     measure: dict[str, Any] = field(default_factory=dict)  # for eval.py
     seeds: tuple[int, ...] = SEEDS
     rates: tuple[float, ...] = TASK_RATES
+    start: "Arm | None" = None  # trained first, with the same rate and seed, to give the first weights
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -65,7 +66,8 @@ class Arm:
     @property
     def digest(self) -> str:
         """Changed settings make the stored numbers stale."""
-        return hashlib.sha256(json.dumps([self.settings, self.evaluation], sort_keys=True).encode()).hexdigest()[:8]
+        parts = [self.settings, self.evaluation, *([self.start.digest] if self.start else [])]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
 
     def folder(self, out_dir: str, rate: float, seed: int) -> Path:
         return Path(out_dir, self.table, f"{self.digest}-{rate}-{seed}")
@@ -88,9 +90,11 @@ def arms() -> list[Arm]:
     small = {"npos": 16}  # rows that training never reaches stay at zero, and mislead on the denser splits
     flipflop: dict[str, Any] = dict(task="flipflop", batch_size=8, max_iters=1000)
     task("flipflop", ENCODINGS, 500, small, **flipflop, task_size=128)
-    flipflop |= dict(flat_fraction=0, rates=(5e-4, 1e-3, 2e-3))  # at a high rate, long examples undo what was learnt
-    task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512, task_ramp=900)
-    task("selective_copy", ENCODINGS, 200, {}, task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
+    # The rule is found only while examples are short, and at a high rate long ones undo it.
+    flipflop |= dict(max_iters=2000, task_ramp=1900, flat_fraction=0, rates=(1e-3, 2e-3, 4e-3))
+    task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512)
+    copy: dict[str, Any] = dict(task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
+    task("selective_copy", ENCODINGS, 200, {}, **copy)
     task("counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500)
     words: dict[str, Any] = dict(task="word_count", task_size=4, task_ramp=700, max_iters=2000)
     task("word_count", ("cope", "cope+rope", "rope"), 500, small, **words, dataset="shakespeare_char")
@@ -99,9 +103,10 @@ def arms() -> list[Arm]:
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
         train |= dict(task_ramp=1450, max_iters=1500)
         grid.append(Arm("counting_512", f"cope, {n} variable" + "s" * (n > 1), train, {"examples": 500}, rates=(3e-3,)))
-    train = TASK | dict(pos="cope", task="selective_copy", task_size=256, npos=320, batch_size=4)
-    train |= dict(task_ramp=900, max_iters=1500)
-    grid.append(Arm("selective_copy_256", "cope", train, {"examples": 100}, SEEDS[:1], (3e-3,)))
+    train = TASK | copy | dict(pos="cope", npos=320)
+    start = Arm("selective_copy_256", "32 letters", train, {"examples": 1})
+    train = train | dict(task_size=256, task_ramp=0, batch_size=4, max_iters=2000)
+    grid.append(Arm("selective_copy_256", "cope", train, {"examples": 100}, SEEDS[:1], (3e-3,), start))
 
     for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
         train, measure = TEXT | dict(dataset=dataset, max_iters=800), dict(lengths=LENGTHS, max_tokens=32768)

@@ -49,10 +49,13 @@ def _flags(settings: dict[str, Any]) -> list[str]:
 
 def _train(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[str, Any]]:
     """Train, or continue training, and return what eval.py measures."""
-    folder = arm.folder(cfg.out_dir, rate, seed)
+    folder, settings = arm.folder(cfg.out_dir, rate, seed), arm.settings | dict(learning_rate=rate, seed=seed)
     folder.mkdir(parents=True, exist_ok=True)
+    if arm.start:
+        _train(arm.start, rate, seed, cfg)
+        settings["init_from"] = arm.start.folder(cfg.out_dir, rate, seed) / "ckpt.pt"
     with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train._main(_flags(arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder, init_from="auto")))
+        train._main([*_flags(settings), f"--out_dir={folder}", "--init_from=auto"])
         return eval._main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
 
 
