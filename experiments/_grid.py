@@ -99,10 +99,11 @@ def arms() -> list[Arm]:
     words: dict[str, Any] = dict(task="word_count", task_size=4, task_ramp=700, max_iters=2000)
     task("word_count", ("cope", "cope+rope", "rope"), 500, small, **words, dataset="shakespeare_char")
 
-    for n in 1, 3, 5:  # CoPE stands alone in these two tables, so they take the middle rate with no search
+    for n in 1, 3, 5:
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
         train |= dict(task_ramp=1450, max_iters=1500)
-        grid.append(Arm("counting_512", f"cope, {n} variable" + "s" * (n > 1), train, {"examples": 500}, rates=(3e-3,)))
+        grid.append(Arm("counting_512", f"cope, {n} variable" + "s" * (n > 1), train, {"examples": 500}))
+
     train = TASK | copy | dict(pos="cope", npos=320)
     start = Arm("selective_copy_256", "32 letters", train, {"examples": 1})
     train = train | dict(task_size=256, task_ramp=0, batch_size=4, max_iters=2000)
