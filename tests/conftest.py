@@ -9,6 +9,8 @@ import torch
 if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
+pytest.register_assert_rewrite("support", "test_data_support")
+
 
 @pytest.fixture
 def device():
