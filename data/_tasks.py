@@ -143,7 +143,8 @@ class WordCount(Task):
         example = [(word, False) for sentence in passage for word in [*sentence, "."]]
         for _ in range(self.questions):
             k = rng.randint(1, size)
-            (source,) = rng.choices([passage[-k], rng.choice(passage), unseen], (2, 2, 1))  # no answer is a safe guess
+            other = rng.choice([unseen, *passage[:-k], *passage[size - k + 1 :]])
+            source = rng.choice([passage[-k], other])  # at any size, no answer is a safe guess
             word = rng.choice([word for word in source if word != "_"])
             example += [(f"-{k}:", False), (word, False), (str(passage[-k].count(word)), True)]
         return example
