@@ -2,15 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLD_TRITON := .venv/triton-3.6
 
-.PHONY: demo test test-all gpu-check
+.PHONY: demo lint test test-all gpu-check
 
 demo: .venv/.base
 	$(BIN)/python train.py --out_dir=out-demo --overwrite
 
-test: .venv/.test
+# mypy follows `from nanocope.x import y` only if it finds this folder under that name.
+lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy .
+	mkdir -p .types && ln -sfn .. .types/nanocope
+	cd .types && ../$(BIN)/mypy --config-file=../pyproject.toml
+
+test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The tests that download GPT-2 or need a large extra, then the kernels compiled by torch 2.11's Triton.

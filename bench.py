@@ -20,23 +20,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import _log
-import _probe
-import checkpoint
-import cope
-from _errors import require, run
-from _runtime import DeviceKeys, Runtime, out_of_memory
-from configurator import configure
-from data._loader import open_dataset
-from kernels import _support
-from model import GPT, GPTConfig, _rope
+from nanocope import cope
+from nanocope.analysis import probe
+from nanocope.cli.errors import require, run
+from nanocope.configurator import configure
+from nanocope.data.loader import open_dataset
+from nanocope.kernels import dispatch
+from nanocope.model import GPT, GPTConfig, rope
+from nanocope.training import checkpoint, logs
+from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
 
 __all__: list[str] = []
 _METHODS = ["sdpa", "sdpa+rope", "cope", "reference", "compiled", "x-transformers"]
 
 
 @dataclass(kw_only=True)
-class _BenchConfig(DeviceKeys):
+class _BenchConfig(DeviceOptions):
     """python bench.py [--json=FILE] [--key=value ...]"""
 
     lengths: list[int] = field(default_factory=lambda: [64, 1024, 4096])  # of the sequences given to the op
@@ -60,7 +59,7 @@ class _BenchConfig(DeviceKeys):
         require(min(self.lengths, default=1) > 0, f"lengths must be positive, not {self.lengths}")
         require(self.head_size % 2 == 0, f"RoPE needs an even head_size, not {self.head_size}")
         require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
-        require(not _support.interpreting(), "the interpreter's times mean nothing; unset TRITON_INTERPRET")
+        require(not dispatch.interpreting(), "the interpreter's times mean nothing; unset TRITON_INTERPRET")
 
 
 def _x_transformers(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
@@ -80,7 +79,7 @@ def _methods(names: list[str]) -> dict[str, Callable[..., Tensor]]:
     reference = partial(cope.cope_attention, impl="reference")
     methods: dict[str, Callable[..., Tensor]] = {
         "sdpa": lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-        "sdpa+rope": lambda q, k, v, _: methods["sdpa"](_rope(q, 0), _rope(k, 0), v, _),
+        "sdpa+rope": lambda q, k, v, _: methods["sdpa"](rope(q, 0), rope(k, 0), v, _),
         "cope": cope.cope_attention,
         "reference": reference,
         "compiled": torch.compile(reference, dynamic=False),
@@ -98,19 +97,19 @@ def _inputs(regime: str, T: int, cfg: _BenchConfig, rt: Runtime) -> list[Tensor]
     if regime == "shut":  # gate logits near -6
         q[..., 0], k[..., 0] = (6 * D**0.5) ** 0.5, -((6 * D**0.5) ** 0.5)
     if regime == "trained":
-        state = checkpoint._load_trained(cfg.out_dir, "resume")
-        model, saved = checkpoint._restore(state, rt.device), state["config"]
+        state = checkpoint.load_trained(cfg.out_dir, "resume")
+        model, saved = checkpoint.restore(state, rt.device), state["config"]
         plain = saved["pos"], saved["cope_kind"], saved["cope_gate"], saved["task"]
         require(plain == ("cope", "table", "keys", ""), f"out_dir={cfg.out_dir} must be plain CoPE on text")
         data = open_dataset(saved["dataset"])
         data.check(T)
-        layers = list(_probe.layers(model, rt.put(data.val.windows(T, 0, 0, B)[:, :-1])).values())
+        layers = list(probe.layers(model, rt.put(data.val.windows(T, 0, 0, B)[:, :-1])).values())
         module, q, k, v, *_ = layers[len(layers) // 2]
         table = module.gain * module.pos_emb.detach()
     return [*(x.to(rt.device, rt.dtype).contiguous() for x in (q, k, v)), table.to(rt.device)]
 
 
-def _seconds(call: Callable[[], object], times: int, device: torch.device) -> float:
+def seconds_of(call: Callable[[], object], times: int, device: torch.device) -> float:
     wait = getattr(torch, device.type).synchronize
     wait()
     started = time.perf_counter()
@@ -134,7 +133,7 @@ def _peak_mb(call: Callable[[], object], device: torch.device) -> float:
     return torch.tensor([0] + [event.nbytes() for event in events]).cumsum(0).max().item() / 1e6
 
 
-def _race(calls: dict[str, Callable[[], object]], repeats: int, device: torch.device) -> dict[str, Any]:
+def race(calls: dict[str, Callable[[], object]], repeats: int, device: torch.device) -> dict[str, Any]:
     """Warm each call up, then time them in turns, so that a change in the machine's load falls on all."""
     cells: dict[str, Any] = {}
     times, samples = {}, {name: [] for name in calls}  # type: ignore[var-annotated]
@@ -144,9 +143,9 @@ def _race(calls: dict[str, Callable[[], object]], repeats: int, device: torch.de
                 if turn < 0:
                     call()
                     cells[name] = {"peak_mb": _peak_mb(call, device)}
-                    times[name] = math.ceil(0.05 / _seconds(call, 1, device))  # enough to outlast the clock
+                    times[name] = math.ceil(0.05 / seconds_of(call, 1, device))  # enough to outlast the clock
                 elif cells[name] != "out of memory":
-                    samples[name].append(1e3 * _seconds(call, times[name], device))
+                    samples[name].append(1e3 * seconds_of(call, times[name], device))
             except (RuntimeError, MemoryError) as error:
                 if not out_of_memory(error):
                     raise
@@ -160,10 +159,10 @@ def _race(calls: dict[str, Callable[[], object]], repeats: int, device: torch.de
 def _op(regime: str, T: int, cfg: _BenchConfig, rt: Runtime) -> Iterator[dict[str, Any]]:
     inputs = _inputs(regime, T, cfg, rt)
     q, k, _, table = leaves = [x.detach().requires_grad_() for x in inputs]
-    path, _ = cope._choose("auto", rt.device, rt.dtype, q.size(3), len(table), False)
+    path, _ = cope.choose("auto", rt.device, rt.dtype, q.size(3), len(table), False)
     case = dict(regime=regime, shape=list(q.shape), npos=len(table), path=path)
     case["near_share"], dout, methods = (
-        _probe.near_share(q, k, len(table)),
+        probe.near_share(q, k, len(table)),
         torch.randn_like(q),
         _methods(cfg.methods),
     )
@@ -173,7 +172,7 @@ def _op(regime: str, T: int, cfg: _BenchConfig, rt: Runtime) -> Iterator[dict[st
 
     for passes, call in ("forward", lambda method: method(*inputs)), ("forward + backward", both):
         calls: dict[str, Any] = {name: partial(call, method) for name, method in methods.items()}
-        yield {"what": passes, **case, "cells": _race(calls, cfg.repeats, rt.device)}
+        yield {"what": passes, **case, "cells": race(calls, cfg.repeats, rt.device)}
 
 
 class _Swapped(torch.nn.Module):
@@ -213,7 +212,7 @@ def _training(cfg: _BenchConfig, rt: Runtime) -> dict[str, Any]:
         for block in model.h if name not in ("sdpa+rope", "cope") else ():
             block.attn.cope = _Swapped(method, block.attn.cope.pos_emb)
         calls[name] = _stepper(model, batch, rt)
-    cells = _race(calls, cfg.repeats, rt.device)
+    cells = race(calls, cfg.repeats, rt.device)
     for cell in cells.values():
         if cell != "out of memory":
             cell["tokens_per_s"] = round(1e3 * batch[:, 1:].numel() / cell["ms"])
@@ -250,10 +249,10 @@ def _memory_limit(gigabytes: float | None) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def _main(argv: list[str]) -> dict[str, Any]:
+def main(argv: list[str]) -> dict[str, Any]:
     cfg = configure(_BenchConfig, argv)
     rt, rows = Runtime(cfg), []
-    facts = _log.environment(rt.device) | {"dtype": str(rt.dtype)}
+    facts = logs.environment(rt.device) | {"dtype": str(rt.dtype)}
     print(", ".join(f"{key} {value}" for key, value in facts.items()))
     print("Times are medians, with their range. Shapes are [B, H, T, D]. Memory is the peak above the inputs.")
     if "trained" in cfg.regimes and not Path(cfg.out_dir, "ckpt.pt").exists():
@@ -272,4 +271,4 @@ def _main(argv: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from _errors import UserError, require
+from nanocope.cli.errors import UserError, require
 
 _Config = TypeVar("_Config")
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
@@ -23,14 +23,14 @@ def configure(cls: type[_Config], argv: list[str], base: dict[str, Any] | None =
 
     A bare argument is a config file, unless the class has a `paths` field to collect it.
     """
-    settings = (base or {}) | dict(_assignments(cls, argv))
+    settings = (base or {}) | dict(read_assignments(cls, argv))
     try:
         return cls(**settings)
     except ValueError as error:  # the dataclass validates itself
         raise UserError(str(error)) from error
 
 
-def _assignments(cls: type, argv: list[str]) -> Iterator[tuple[str, Any]]:
+def read_assignments(cls: type, argv: list[str]) -> Iterator[tuple[str, Any]]:
     kinds, args, paths = typing.get_type_hints(cls), list(argv), []
     while args:
         arg = args.pop(0)

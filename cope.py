@@ -9,20 +9,16 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING or not __package__:
-    from kernels import _ops, _support
-else:  # installed, as nanocope.cope
-    from .kernels import _ops, _support
+from nanocope.kernels import dispatch, ops
 
 __all__ = ["cope_attention"]
 
 
-def _count(q: Tensor, k_gate: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def count(q: Tensor, k_gate: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The gates and the uncapped positions, each (B, H, Tq, Tk)."""
     gates = torch.sigmoid(scale * q @ k_gate.mT).tril(k_gate.size(2) - q.size(2))
     return gates, gates.flip(-1).cumsum(-1).flip(-1)
@@ -37,20 +33,22 @@ def _interpolate(z: Tensor, positions: Tensor) -> Tensor:
     return low + (positions - whole) * (high - low)
 
 
-def _weights(q: Tensor, k: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
+def attention_weights(q: Tensor, k: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
     """The attention (B, H, Tq, Tk), where `bias` turns positions into logits."""
-    _, positions = _count(q, k if k_gate is None else k_gate, scale)
+    _, positions = count(q, k if k_gate is None else k_gate, scale)
     logits = scale * q @ k.mT + bias(positions)
     future = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device).triu(k.size(2) - q.size(2) + 1)
     return logits.masked_fill(future, -math.inf).softmax(-1)
 
 
 def _reference(q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
-    weights = _weights(_wide(q), _wide(k), None if k_gate is None else _wide(k_gate), scale, bias)
-    return (weights @ _wide(v)).to(v.dtype)
+    weights = attention_weights(
+        at_least_float32(q), at_least_float32(k), None if k_gate is None else at_least_float32(k_gate), scale, bias
+    )
+    return (weights @ at_least_float32(v)).to(v.dtype)
 
 
-def _wide(x: Tensor) -> Tensor:
+def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()  # above 32, bfloat16 counts in steps of 0.25
 
 
@@ -75,13 +73,13 @@ def cope_attention(
         half = torch.get_autocast_dtype(q.device.type)
         q, k, v, k_gate = q.to(half), k.to(half), v.to(half), None if k_gate is None else k_gate.to(half)
     _validate(q, {"k": k, "v": v} | ({} if k_gate is None else {"k_gate": k_gate}), pos_emb)
-    with _ops.no_autocast(q.device):
+    with ops.no_autocast(q.device):
         return _attend(q, k, v, _table_logits(q, pos_emb), k_gate, scale, impl)
 
 
 def _table_logits(q: Tensor, pos_emb: Tensor) -> Tensor:
     """z (B, H, Tq, npos). Softmax ignores a constant, so make it 0 at the cap, as the fast paths need."""
-    q = _wide(q)
+    q = at_least_float32(q)
     pos_emb = pos_emb.to(q.dtype)
     return q @ (pos_emb - pos_emb[..., -1:, :]).mT
 
@@ -91,27 +89,27 @@ def _attend(
 ) -> Tensor:
     D, npos = operator.index(q.size(3)), operator.index(z.size(3))  # constants, even under torch.compile
     scale = D**-0.5 if scale is None else float(scale)
-    impl, _ = _choose(impl, q.device, q.dtype, D, npos, k_gate is not None)
+    impl, _ = choose(impl, q.device, q.dtype, D, npos, k_gate is not None)
     if impl == "reference" or q.numel() == 0:
         return _reference(q, k, v, k_gate, scale, partial(_interpolate, z))
-    return _ops.attention(q, k, v, z, k_gate, scale, impl)[0]
+    return ops.attention(q, k, v, z, k_gate, scale, impl)[0]
 
 
 @torch.compiler.assume_constant_result
-def _choose(
+def choose(
     impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, separate: bool
 ) -> tuple[str, str]:
     """The back end, and the reason for it."""
     if impl not in ("auto", "triton", "eager", "reference"):
         raise ValueError(f"impl must be auto, triton, eager or reference, not {impl!r}")
-    obstacle = _support.obstacle(device, dtype, head_size)
+    obstacle = dispatch.obstacle(device, dtype, head_size)
     if impl == "triton" and obstacle:
         raise ValueError(f"triton attention cannot run: {obstacle}. Use auto or eager")
     if impl != "auto":
-        return impl, "as asked" + (", in the interpreter" if impl == "triton" and _support.interpreting() else "")
-    if not obstacle and _support.interpreting():
+        return impl, "as asked" + (", in the interpreter" if impl == "triton" and dispatch.interpreting() else "")
+    if not obstacle and dispatch.interpreting():
         obstacle = "Triton's interpreter is for tests"
-    obstacle = obstacle or _support.fault(device, dtype, head_size, npos, separate)
+    obstacle = obstacle or dispatch.fault(device, dtype, head_size, npos, separate)
     return ("eager", obstacle) if obstacle else ("triton", "it matched the eager path on this GPU")
 
 
@@ -136,14 +134,14 @@ def _validate(q: Tensor, keys: dict[str, Tensor], pos_emb: Tensor) -> None:
             raise ValueError(f"q and {name} must be on one device, not {q.device} and {x.device}")
 
 
-def _alibi_slopes(n_head: int, device: torch.device) -> Tensor:
+def alibi_slopes(n_head: int, device: torch.device) -> Tensor:
     """(H, 1, 1), as in Press et al.: a geometric series, with in-between values if H is no power of two."""
     n = 2 ** (n_head.bit_length() - 1)
     head = torch.arange(n_head, device=device)
     return torch.exp2(-8 / n * torch.where(head < n, head + 1, head - n + 0.5)).view(-1, 1, 1)
 
 
-class _CoPE(nn.Module):
+class CoPE(nn.Module):
     """Owns what turns a count into a logit: a "table", "alibi" (a slope per head) or an "mlp"."""
 
     def __init__(self, head_size: int, npos: int, kind: str, scaled: bool) -> None:
@@ -160,20 +158,20 @@ class _CoPE(nn.Module):
         if self.kind == "table":
             return _table_logits(q, self.gain * self.pos_emb)
         below_cap = torch.arange(self.npos - 1, -1, -1, device=q.device)
-        return _wide(q.new_zeros(*q.shape[:3], 1)) + _alibi_slopes(q.size(1), q.device) * below_cap
+        return at_least_float32(q.new_zeros(*q.shape[:3], 1)) + alibi_slopes(q.size(1), q.device) * below_cap
 
     def bias(self, q: Tensor, positions: Tensor) -> Tensor:
         if self.kind != "mlp":
             return _interpolate(self.z(q), positions)
         p = positions.clamp(max=self.npos - 1).unsqueeze(-1) / self.npos
         hidden = torch.relu(self.ramp * p - self.knot)  # (B, H, Tq, Tk, 64)
-        return torch.einsum("bhijn,bhin->bhij", hidden, self.gain * _wide(q) @ self.pos_emb.mT)
+        return torch.einsum("bhijn,bhin->bhij", hidden, self.gain * at_least_float32(q) @ self.pos_emb.mT)
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, plain_q: Tensor, rel: Tensor | None, impl: str
     ) -> Tensor:
         """The table reads `plain_q`, which RoPE has not turned. `rel` is a further bias (B, H, Tq, Tk)."""
-        with _ops.no_autocast(q.device):
+        with ops.no_autocast(q.device):
             if rel is None and self.kind != "mlp":
                 return _attend(q, k, v, self.z(plain_q), k_gate, None, impl)
             extra = 0 if rel is None else rel

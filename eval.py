@@ -9,20 +9,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-import checkpoint
-from _errors import require, run
-from _runtime import DeviceKeys, Runtime
-from _scoring import Batch, open_data, score, task_report, validate
-from configurator import configure
-from data._loader import Dataset, Tokens
-from data._tasks import TaskKeys
-from model import GPT
+from nanocope.cli.errors import require, run
+from nanocope.configurator import configure
+from nanocope.data.loader import Dataset, Tokens
+from nanocope.data.tasks import TaskOptions
+from nanocope.model import GPT
+from nanocope.training import checkpoint
+from nanocope.training.runtime import DeviceOptions, Runtime
+from nanocope.training.scoring import Batch, open_data, score, task_report, validate
 
 __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class _EvalConfig(DeviceKeys):
+class _EvalConfig(DeviceOptions):
     """python eval.py --out_dir=DIR [--key=value ...]"""
 
     out_dir: str = "out"  # the run to measure
@@ -81,13 +81,15 @@ def _measure_text(model: GPT, data: Dataset, cfg: _EvalConfig, rt: Runtime) -> l
     return results
 
 
-def _main(argv: list[str]) -> list[dict[str, Any]]:
+def main(argv: list[str]) -> list[dict[str, Any]]:
     cfg = configure(_EvalConfig, argv)
-    rt, state = Runtime(cfg), checkpoint._load_trained(cfg.out_dir, cfg.init_from)
-    model, saved = checkpoint._restore(state, rt.device, cfg.attn), state["config"]
+    rt, state = Runtime(cfg), checkpoint.load_trained(cfg.out_dir, cfg.init_from)
+    model, saved = checkpoint.restore(state, rt.device, cfg.attn), state["config"]
     dataset = cfg.dataset or saved.get("dataset", "")
     require(dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR")
-    data = open_data(TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys) if f.name in saved}), dataset, state)
+    data = open_data(
+        TaskOptions(**{f.name: saved[f.name] for f in fields(TaskOptions) if f.name in saved}), dataset, state
+    )
     if isinstance(data, Dataset):
         results = _measure_text(model, data, cfg, rt)
     else:
@@ -101,4 +103,4 @@ def _main(argv: list[str]) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

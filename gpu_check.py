@@ -22,16 +22,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import _log
-import bench
-from _errors import require, run
-from kernels import _ops, _support
+from nanocope import bench
+from nanocope.cli.errors import require, run
+from nanocope.kernels import dispatch, ops
+from nanocope.training import logs
 
 __all__: list[str] = []
 
 
 def _device() -> torch.device:
-    fit = torch.cuda.is_available() and not _support.obstacle(torch.device("cuda"), torch.float16, 64)
+    fit = torch.cuda.is_available() and not dispatch.obstacle(torch.device("cuda"), torch.float16, 64)
     return torch.device("cuda" if fit else "cpu")
 
 
@@ -39,26 +39,26 @@ def _accuracy(dtype: str) -> None:
     """The start-up check, over head sizes, table sizes and separate gate keys."""
     cases = [(64, 64, False), (64, 16, True), (128, 64, False), (24, 300, False)]
     for case in cases if _device().type == "cuda" else cases[1:2]:
-        fault = _support.fault(_device(), getattr(torch, dtype), *case)
+        fault = dispatch.fault(_device(), getattr(torch, dtype), *case)
         print(f"head size, npos, separate gate keys = {case}: {fault or 'agrees'}", flush=True)
         require(not fault, "the kernels are wrong on this device")
 
 
 def _both_passes(q: Tensor, k: Tensor, v: Tensor, z: Tensor, dout: Tensor) -> None:
-    out, stats = _ops.attention(q, k, v, z, None, 0.125, "triton")
-    _ops.attention_backward(dout, q, k, v, z, None, out, stats, 0.125, "triton")
+    out, stats = ops.attention(q, k, v, z, None, 0.125, "triton")
+    ops.attention_backward(dout, q, k, v, z, None, out, stats, 0.125, "triton")
 
 
 def _tiles() -> None:
     """Forward + backward with each candidate, on typical gates."""
     import triton
 
-    from kernels import _triton
+    from nanocope.kernels import triton_launch
 
     device = _device()
     timed = device.type == "cuda"
-    for tiles in _triton.CANDIDATES:
-        _triton.tiles = lambda *_, tiles=tiles: tiles  # type: ignore[misc]
+    for tiles in triton_launch.CANDIDATES:
+        triton_launch.tiles = lambda *_, tiles=tiles: tiles  # type: ignore[misc]
         for B, H, T in [(16, 12, 1024), (4, 12, 4096)] if timed else [(1, 1, 130)]:
             q, k, v, dout = torch.randn(4, B, H, T, 64, device=device).to(torch.bfloat16 if timed else torch.float16)
             z = torch.randn(B, H, T, 64, device=device) * (torch.arange(64, device=device) < 63)
@@ -66,7 +66,9 @@ def _tiles() -> None:
             both = partial(_both_passes, q, k, v, z, dout)
             try:
                 both()
-                outcome = f"{1e3 * min(bench._seconds(both, 10, device) for _ in range(3)):.3f} ms" if timed else "ran"
+                outcome = (
+                    f"{1e3 * min(bench.seconds_of(both, 10, device) for _ in range(3)):.3f} ms" if timed else "ran"
+                )
             except triton.OutOfResources as error:
                 outcome = f"does not fit: {error}"
             print(f"{tiles}, T = {T}: {outcome}", flush=True)
@@ -121,11 +123,11 @@ def _checks(scratch: Path, gpu: bool) -> list[tuple[str, list[str]]]:
     return stages
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     require(not argv, "gpu_check.py takes no arguments")
     device, deadline = _device(), time.monotonic() + 460
     gpu = device.type == "cuda"
-    print(f"On {_log.hardware(device)}" + ("" if gpu else ": no GPU for the kernels, so this is a rehearsal"))
+    print(f"On {logs.hardware(device)}" + ("" if gpu else ": no GPU for the kernels, so this is a rehearsal"))
     with tempfile.TemporaryDirectory() as folder:
         _write_data(scratch := Path(folder))
         checks = _checks(scratch, gpu)
@@ -145,11 +147,11 @@ def _main(argv: list[str]) -> None:
             command = ["bench.py", *flags.split(), f"--device={device}", f"--out_dir={scratch}/cope", f"--json={path}"]
             stages.append(_stage(f"benchmark of the {name}", command, share * (deadline - time.monotonic())))
             rows += json.loads(path.read_text())["rows"] if path.exists() else []
-    result = {"gpu": gpu, "environment": _log.environment(device), "stages": stages, "benchmark": rows}
+    result = {"gpu": gpu, "environment": logs.environment(device), "stages": stages, "benchmark": rows}
     Path("gpu-check.json").write_text(json.dumps(result, indent=1) + "\n")
     print("Wrote gpu-check.json")
     require(all(stage["status"] == "passed" for stage in stages), "not every stage passed; see their output there")
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

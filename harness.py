@@ -10,18 +10,18 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-import checkpoint
-from _errors import UserError, extra, require, run
-from _runtime import DeviceKeys, Runtime
-from configurator import configure
-from data._tokenizers import from_spec
-from sample import _generate
+from nanocope.cli.errors import UserError, extra, require, run
+from nanocope.configurator import configure
+from nanocope.data.tokenization import from_spec
+from nanocope.sample import generate
+from nanocope.training import checkpoint
+from nanocope.training.runtime import DeviceOptions, Runtime
 
 __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class _HarnessConfig(DeviceKeys):
+class _HarnessConfig(DeviceOptions):
     """python harness.py --out_dir=DIR --tasks=hellaswag [--key=value ...]"""
 
     out_dir: str = "out"  # the run to measure
@@ -45,8 +45,8 @@ class _Adapter:
 
     def __init__(self, cfg: _HarnessConfig) -> None:
         super().__init__()
-        self.rt, state = Runtime(cfg), checkpoint._load_trained(cfg.out_dir, cfg.init_from)
-        self.model = checkpoint._restore(state, self.rt.device, cfg.attn)
+        self.rt, state = Runtime(cfg), checkpoint.load_trained(cfg.out_dir, cfg.init_from)
+        self.model = checkpoint.restore(state, self.rt.device, cfg.attn)
         self.vocabulary = from_spec(state["tokenizer"])
         self.window, self.batch_tokens = self.model.config.block_size, cfg.batch_tokens
 
@@ -103,7 +103,7 @@ class _Adapter:
         room = self.window - most if most < self.window else self.window
         prompt = self.tok_encode(context)[-room:] or [self.eot_token_id]
         temperature, top_k = options.get("temperature", 0), options.get("top_k", 0)
-        tokens, text = _generate(self.model, prompt, self.vocabulary.vocab_size, temperature, top_k), b""
+        tokens, text = generate(self.model, prompt, self.vocabulary.vocab_size, temperature, top_k), b""
         for token in itertools.islice(tokens, most):
             if token == self.vocabulary.eot:
                 break
@@ -118,7 +118,7 @@ def _adapt(cfg: _HarnessConfig) -> Any:
     return type("nanocope", (_Adapter, extra("lm_eval.api.model", "lm-eval").TemplateLM), {})(cfg)
 
 
-def _main(argv: list[str]) -> dict[str, Any]:
+def main(argv: list[str]) -> dict[str, Any]:
     cfg = configure(_HarnessConfig, argv)
     model, manager = _adapt(cfg), extra("lm_eval.tasks").TaskManager()
     for name in cfg.tasks:
@@ -145,4 +145,4 @@ def _main(argv: list[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

@@ -2,23 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args, get_type_hints
+from typing import Literal, get_args, get_type_hints
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-if TYPE_CHECKING or not __package__:
-    from cope import _alibi_slopes, _choose, _CoPE
-else:  # installed, as nanocope.model
-    from .cope import _alibi_slopes, _choose, _CoPE
+from nanocope.cope import CoPE, alibi_slopes, choose
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
 
 
 @dataclass(kw_only=True)
-class _ModelKeys:
+class ModelOptions:
     block_size: int = 1024  # tokens in a training window; only pos=abs limits the length at inference
     n_layer: int = 12  # blocks
     n_head: int = 12  # attention heads in a block
@@ -38,9 +35,9 @@ class _ModelKeys:
     recompute: bool = False  # activation checkpointing: less memory, about a third more work
 
     def __post_init__(self) -> None:
-        self._at_least(1, "block_size", "n_layer", "n_head", "n_embd", "npos", "rel_max", "cope_every")
-        self._below_one("dropout", "init_std")
-        for key, kind in get_type_hints(_ModelKeys).items():
+        self.at_least(1, "block_size", "n_layer", "n_head", "n_embd", "npos", "rel_max", "cope_every")
+        self.below_one("dropout", "init_std")
+        for key, kind in get_type_hints(ModelOptions).items():
             if get_args(kind) and getattr(self, key) not in get_args(kind):
                 raise ValueError(f"{key} must be one of {', '.join(get_args(kind))}, not {getattr(self, key)!r}")
         known = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
@@ -53,12 +50,12 @@ class _ModelKeys:
         if self._needs_reference and self.attn in ("triton", "eager"):
             raise ValueError(f"attn={self.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")
 
-    def _at_least(self, least: int, *keys: str) -> None:
+    def at_least(self, least: int, *keys: str) -> None:
         for key in keys:
             if getattr(self, key) < least:
                 raise ValueError(f"{key} must be at least {least}, not {getattr(self, key)}")
 
-    def _below_one(self, *keys: str) -> None:
+    def below_one(self, *keys: str) -> None:
         for key in keys:
             if not 0 <= getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 0 and below 1, not {getattr(self, key)}")
@@ -67,22 +64,22 @@ class _ModelKeys:
     def _needs_reference(self) -> bool:
         return self.pos == "cope+rel" or ("cope" in self.pos and self.cope_kind == "mlp")
 
-    def _attention_path(self, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    def attention_path(self, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
         """The back end that the model will use, and why."""
         if "cope" not in self.pos:
             return "sdpa", f"pos={self.pos}"
         if self._needs_reference:
             return "reference", "no fast path fits this variant, so memory grows with T × T"
-        return _choose(self.attn, device, dtype, self.n_embd // self.n_head, self.npos, self.cope_gate != "keys")
+        return choose(self.attn, device, dtype, self.n_embd // self.n_head, self.npos, self.cope_gate != "keys")
 
 
 @dataclass(kw_only=True)
-class GPTConfig(_ModelKeys):
+class GPTConfig(ModelOptions):
     vocab_size: int = 50304  # GPT-2's 50,257, padded to a multiple of 64
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "vocab_size")
+        self.at_least(1, "vocab_size")
 
 
 class KVCache:
@@ -102,7 +99,7 @@ class KVCache:
         return store[:, :, :, :end]
 
 
-def _rope(x: Tensor, start: int) -> Tensor:
+def rope(x: Tensor, start: int) -> Tensor:
     """Turn the pairs (i, i + D/2) of x (B, H, T, D) by angles that grow with the token's index."""
     T, D = x.shape[2:]
     rate = 10000.0 ** (torch.arange(0, D, 2, device=x.device) / -D)
@@ -112,7 +109,7 @@ def _rope(x: Tensor, start: int) -> Tensor:
 
 
 class _Attention(nn.Module):
-    def __init__(self, config: GPTConfig, cope: _CoPE | None) -> None:
+    def __init__(self, config: GPTConfig, cope: CoPE | None) -> None:
         super().__init__()
         self.config, self.cope, C = config, cope, config.n_embd
         self.gate = config.cope_gate if cope else "keys"
@@ -129,7 +126,7 @@ class _Attention(nn.Module):
             gate = [v]
         plain_q = q
         if "rope" in pos:
-            q, k, *gate = (_rope(t, start) for t in (q, k, *gate))
+            q, k, *gate = (rope(t, start) for t in (q, k, *gate))
         if cache:
             k, v, *gate = cache._extend(self, torch.stack([k, v, *gate]))
 
@@ -141,7 +138,7 @@ class _Attention(nn.Module):
             if "rel" in pos:
                 bias = (q @ self.rel_emb.T).gather(3, distance.clamp(0, self.config.rel_max).expand(B, H, -1, -1))
             if pos == "alibi":
-                bias = (-_alibi_slopes(H, x.device) * distance)[None].to(q.dtype)
+                bias = (-alibi_slopes(H, x.device) * distance)[None].to(q.dtype)
             bias = torch.where(distance < 0, -math.inf, bias)
 
         if self.cope:
@@ -162,7 +159,7 @@ class _MLP(nn.Module):
 
 
 class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, cope: _CoPE | None) -> None:
+    def __init__(self, config: GPTConfig, cope: CoPE | None) -> None:
         super().__init__()
         self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.attn = _Attention(config, cope)
@@ -187,7 +184,7 @@ class GPT(nn.Module):
         for layer in range(c.n_layer):
             counts = "cope" in c.pos and layer % c.cope_every == 0
             if counts and not (cope and c.cope_shared):
-                cope = _CoPE(c.n_embd // c.n_head, c.npos, c.cope_kind, c.cope_scaled)
+                cope = CoPE(c.n_embd // c.n_head, c.npos, c.cope_kind, c.cope_scaled)
             self.h.append(_Block(c, cope if counts else None))
         self.ln_f = nn.LayerNorm(c.n_embd, bias=c.bias)
 

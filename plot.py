@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 
-import _counts
-import _figures
-import _page
-import checkpoint
-from _errors import UserError, require, run
-from configurator import configure
-from data._tasks import TASKS, TaskKeys
-from data._tokenizers import Tokenizer, from_spec
-from sample import _prompt
+from nanocope.analysis import counts, figures, page
+from nanocope.cli.errors import UserError, require, run
+from nanocope.configurator import configure
+from nanocope.data.tasks import TASKS, TaskOptions
+from nanocope.data.tokenization import Tokenizer, from_spec
+from nanocope.sample import read_prompt
+from nanocope.training import checkpoint
 
 __all__: list[str] = []
 _DRAWN = 8  # heads in a picture; the page and the summary have them all
@@ -50,8 +48,8 @@ class _PlotConfig:
 def _text(start: str, state: dict[str, Any], tokenizer: Tokenizer) -> list[int]:
     saved = state["config"]
     if start or not saved.get("task"):
-        return tokenizer.encode(_prompt(start))
-    keys = TaskKeys(**{f.name: saved[f.name] for f in fields(TaskKeys) if f.name in saved})
+        return tokenizer.encode(read_prompt(start))
+    keys = TaskOptions(**{f.name: saved[f.name] for f in fields(TaskOptions) if f.name in saved})
     task = TASKS[keys.task](keys, saved["dataset"])
     return tokenizer.encode(" ".join(task.words[i] for i in task.batch("id", 0, range(1))[0][0]))
 
@@ -62,8 +60,8 @@ def _chosen(key: str, asked: list[int], present: range) -> list[int]:
 
 
 def _look(cfg: _PlotConfig) -> None:
-    state = checkpoint._load_trained(cfg.out_dir, cfg.init_from)
-    model, tokenizer = checkpoint._restore(state, torch.device("cpu")), from_spec(state["tokenizer"])
+    state = checkpoint.load_trained(cfg.out_dir, cfg.init_from)
+    model, tokenizer = checkpoint.restore(state, torch.device("cpu")), from_spec(state["tokenizer"])
     c = model.config
     require("cope" in c.pos, f"this model has no CoPE (pos={c.pos}), so it counts nothing; train with --pos=cope")
     layers = _chosen("layers", cfg.layers, range(0, c.n_layer, c.cope_every))
@@ -75,17 +73,17 @@ def _look(cfg: _PlotConfig) -> None:
     most = math.isqrt(2**24 // (len(layers) * len(numbers)))  # keeps the page under 70 MB
     require(len(ids) <= most, f"start has {len(ids)} tokens; shorten it to {most}, or choose --layers or --heads")
 
-    tokens, heads = _counts.labels(tokenizer, ids), list(_counts.heads(model, ids, layers, numbers))
-    summaries = [_counts.summary(head, tokens, c.npos - 1) for head in heads]
+    tokens, heads = counts.labels(tokenizer, ids), list(counts.heads(model, ids, layers, numbers))
+    summaries = [counts.summary(head, tokens, c.npos - 1) for head in heads]
     print(f"{len(ids)} tokens; counts are capped at {c.npos - 1}")
     for head, summary in zip(heads, summaries, strict=True):
         print(f"{head.name}: {summary}")
 
     picture = Path(cfg.picture or Path(cfg.out_dir, "counts.png"))
-    _figures.draw_heads(heads[:_DRAWN], tokens, picture)
+    figures.draw_heads(heads[:_DRAWN], tokens, picture)
     some = f" (the first {_DRAWN} heads; choose others with --layers and --heads)" * (len(heads) > _DRAWN)
     print(f"picture: {picture}{some}")
-    picture.with_suffix(".html").write_text(_page.html(heads, summaries, tokens, c.npos - 1), "utf-8")
+    picture.with_suffix(".html").write_text(page.html(heads, summaries, tokens, c.npos - 1), "utf-8")
     print(f"page: {picture.with_suffix('.html')}")
 
 
@@ -97,8 +95,8 @@ def _records(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in text.split("\n")[:-1]]  # a run may be in the middle of its last line
 
 
-def _curves(names: list[str]) -> _figures.Curves:
-    curves: _figures.Curves = {}
+def _curves(names: list[str]) -> figures.Curves:
+    curves: figures.Curves = {}
     for name in names:
         path, points = Path(name, "log.jsonl") if Path(name).is_dir() else Path(name), []
         require(path.is_file(), f"there is no {path}; name a run's folder or a file of eval.py --json")
@@ -116,15 +114,15 @@ def _curves(names: list[str]) -> _figures.Curves:
     return curves
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     cfg = configure(_PlotConfig, argv)
     if cfg.paths:
         picture = Path(cfg.picture or "curves.png")
-        _figures.draw_curves(_curves(cfg.paths), picture)
+        figures.draw_curves(_curves(cfg.paths), picture)
         print(f"picture: {picture}")
     else:
         _look(cfg)
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

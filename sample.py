@@ -8,18 +8,18 @@ from typing import Literal
 
 import torch
 
-import checkpoint
-from _errors import UserError, require, run
-from _runtime import DeviceKeys, Runtime
-from configurator import configure
-from data._tokenizers import Tokenizer, from_spec
-from model import GPT, KVCache
+from nanocope.cli.errors import UserError, require, run
+from nanocope.configurator import configure
+from nanocope.data.tokenization import Tokenizer, from_spec
+from nanocope.model import GPT, KVCache
+from nanocope.training import checkpoint
+from nanocope.training.runtime import DeviceOptions, Runtime
 
 __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class _SampleConfig(DeviceKeys):
+class _SampleConfig(DeviceOptions):
     """python sample.py --out_dir=DIR --start="def f(x=1):" [--key=value ...]"""
 
     out_dir: str = "out"  # the run to sample from
@@ -38,7 +38,7 @@ class _SampleConfig(DeviceKeys):
             require((getattr(self, key) or 0) >= 0, f"{key} must not be negative, and is {getattr(self, key)}")
 
 
-def _prompt(start: str) -> str:
+def read_prompt(start: str) -> str:
     if not start.startswith("FILE:"):
         return start
     try:
@@ -48,7 +48,7 @@ def _prompt(start: str) -> str:
 
 
 @torch.no_grad()
-def _generate(model: GPT, prompt: list[int], vocab_size: int, temperature: float, top_k: int) -> Iterator[int]:
+def generate(model: GPT, prompt: list[int], vocab_size: int, temperature: float, top_k: int) -> Iterator[int]:
     """Draw tokens without end. Ids from vocab_size up are padding, and are never drawn."""
     ids, cache, seen = list(prompt), KVCache(), 0
     limit = model.config.block_size if "abs" in model.config.pos else None
@@ -71,16 +71,16 @@ def _stream(model: GPT, tokenizer: Tokenizer, text: str, cfg: _SampleConfig) -> 
         prompt = [tokenizer.eot if tokenizer.eot is not None else 0]
     yield text
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    tokens = _generate(model, prompt, tokenizer.vocab_size, cfg.temperature, cfg.top_k or 0)
+    tokens = generate(model, prompt, tokenizer.vocab_size, cfg.temperature, cfg.top_k or 0)
     for _ in range(cfg.max_new_tokens):
         yield decoder.decode(tokenizer.decode([next(tokens)]))
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     cfg = configure(_SampleConfig, argv)
-    rt, text = Runtime(cfg), _prompt(cfg.start)
-    state = checkpoint._load_trained(cfg.out_dir, cfg.init_from)
-    model, tokenizer = checkpoint._restore(state, rt.device, cfg.attn), from_spec(state["tokenizer"])
+    rt, text = Runtime(cfg), read_prompt(cfg.start)
+    state = checkpoint.load_trained(cfg.out_dir, cfg.init_from)
+    model, tokenizer = checkpoint.restore(state, rt.device, cfg.attn), from_spec(state["tokenizer"])
     del state
     if cfg.compile:
         model.compile(dynamic=True)
@@ -93,4 +93,4 @@ def _main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

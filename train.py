@@ -20,25 +20,22 @@ import torch._functorch.config
 from torch._dynamo.exc import ShortenTraceback as CompilerError
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-import _demo
-import _log
-import _start
-import checkpoint
-from _errors import UserError, require, run
-from _muon import Muon
-from _runtime import DeviceKeys, Runtime, out_of_memory
-from _scoring import Batch, open_data, task_report, validate
-from configurator import configure
-from data._loader import Dataset, noise
-from data._tasks import Task, TaskKeys
-from model import GPT, GPTConfig, _ModelKeys
+from nanocope.cli.errors import UserError, require, run
+from nanocope.configurator import configure
+from nanocope.data.loader import Dataset, stable_hash
+from nanocope.data.tasks import Task, TaskOptions
+from nanocope.model import GPT, GPTConfig, ModelOptions
+from nanocope.training import checkpoint, logs, starting
+from nanocope.training.muon import Muon
+from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
+from nanocope.training.scoring import Batch, open_data, task_report, validate
 
 __all__: list[str] = []
 _DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
 
 
 @dataclass(kw_only=True)
-class _TrainConfig(DeviceKeys, TaskKeys, _ModelKeys):
+class TrainConfig(DeviceOptions, TaskOptions, ModelOptions):
     """python train.py [config/x.py ...] [--key=value ...]"""
 
     out_dir: str = "out"  # for ckpt.pt, best.pt and log.jsonl
@@ -77,14 +74,14 @@ class _TrainConfig(DeviceKeys, TaskKeys, _ModelKeys):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(1, "batch_size", "gradient_accumulation_steps", "task_size")
-        self._at_least(1, "eval_interval", "eval_iters", "log_interval")
-        self._at_least(0, "max_iters", "warmup_iters", "lr_decay_iters", "task_ramp", "task_pass")
-        self._at_least(0, "learning_rate", "min_lr", "weight_decay", "grad_clip")
-        self._below_one("beta1", "beta2", "flat_fraction")
+        self.at_least(1, "batch_size", "gradient_accumulation_steps", "task_size")
+        self.at_least(1, "eval_interval", "eval_iters", "log_interval")
+        self.at_least(0, "max_iters", "warmup_iters", "lr_decay_iters", "task_ramp", "task_pass")
+        self.at_least(0, "learning_rate", "min_lr", "weight_decay", "grad_clip")
+        self.below_one("beta1", "beta2", "flat_fraction")
 
 
-def _learning_rate(cfg: _TrainConfig, step: int) -> float:
+def _learning_rate(cfg: TrainConfig, step: int) -> float:
     """The rate of the update that follows `step` earlier ones."""
     if not cfg.decay_lr:
         return cfg.learning_rate
@@ -98,7 +95,7 @@ def _learning_rate(cfg: _TrainConfig, step: int) -> float:
     return cfg.min_lr + left * (cfg.learning_rate - cfg.min_lr)
 
 
-def _optimizers(model: GPT, cfg: _TrainConfig) -> list[torch.optim.Optimizer]:
+def _optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]:
     linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear) and cfg.optimizer == "muon"]
     rest = [p for p in model.parameters() if all(p is not weight for weight in linear)]
     groups = [
@@ -109,7 +106,7 @@ def _optimizers(model: GPT, cfg: _TrainConfig) -> list[torch.optim.Optimizer]:
     return [adamw, Muon(linear, cfg.weight_decay)] if linear else [adamw]
 
 
-def _batch(data: Dataset | Task, cfg: _TrainConfig, step: int, micro: int) -> Batch:
+def _batch(data: Dataset | Task, cfg: TrainConfig, step: int, micro: int) -> Batch:
     """Inputs and targets (B, T), whichever rank asks."""
     first = (step * cfg.gradient_accumulation_steps + micro) * cfg.batch_size
     if isinstance(data, Task):
@@ -133,9 +130,9 @@ def _signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack) -> None:
+def _train(cfg: TrainConfig, rt: Runtime, start: starting.Start, stack: ExitStack) -> None:
     out_dir, accumulation, state = Path(cfg.out_dir), cfg.gradient_accumulation_steps, start.state
-    _start.check_ranks(rt, accumulation, state)
+    starting.check_ranks(rt, accumulation, state)
     say = print if rt.rank == 0 else lambda *_, **__: None
 
     # Data and model
@@ -147,18 +144,18 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
         cfg.dataset = str(data.folder.resolve())  # so that the run resumes from any folder
     vocab_size = data.tokenizer.vocab_size
     vocab_size += -vocab_size % 64 if vocab_size > 1024 else 0  # tensor cores like round sizes
-    torch.manual_seed(noise(f"{cfg.seed}"))
-    model_keys = {f.name: getattr(cfg, f.name) for f in fields(_ModelKeys)}
+    torch.manual_seed(stable_hash(f"{cfg.seed}"))
+    model_keys = {f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}
     model = GPT(GPTConfig(**model_keys, vocab_size=state.get("model_args", {}).get("vocab_size", vocab_size)))
     if state:
-        _start.load_weights(model, state.pop("model"))
+        starting.load_weights(model, state.pop("model"))
     model.to(rt.device)
     try:
-        path, reason = cfg._attention_path(rt.device, rt.dtype)
+        path, reason = cfg.attention_path(rt.device, rt.dtype)
     except ValueError as error:
         raise UserError(str(error)) from error
     if rt.rank == 0 and not cfg.eval_only:
-        stack.enter_context(checkpoint._claim(out_dir, start.stamp))
+        stack.enter_context(checkpoint.claim(out_dir, start.stamp))
 
     # Optimizers, and the state of a resumed run. Popping the loaded copies frees them.
     optimizers = _optimizers(model, cfg)
@@ -180,7 +177,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
     ddp = DDP(model, device_ids=[rt.device] if rt.cuda else None) if rt.world > 1 else None
     forward = torch.compile(ddp or model) if compiled else ddp or model
 
-    facts: dict[str, Any] = _log.environment(rt.device) | {"ranks": rt.world, "attention": path, "id": progress["id"]}
+    facts: dict[str, Any] = logs.environment(rt.device) | {"ranks": rt.world, "attention": path, "id": progress["id"]}
     say(f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, pos={cfg.pos}")
     say(f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {rt.dtype}, compile={compiled}")
     say(f"attention: {path} ({reason})")
@@ -200,10 +197,10 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
         progress["log_size"] = log.sync()
         if record.get("val_loss", math.inf) < progress["best_val_loss"]:
             if not (out_dir / "ckpt.pt").exists():  # a kill must not leave a run that cannot resume
-                checkpoint._save(out_dir / "ckpt.pt", progress | latest)
-            checkpoint._save(out_dir / "best.pt", best)
+                checkpoint.save(out_dir / "ckpt.pt", progress | latest)
+            checkpoint.save(out_dir / "best.pt", best)
             progress["best_val_loss"] = record["val_loss"]
-        checkpoint._save(out_dir / "ckpt.pt", progress | latest)
+        checkpoint.save(out_dir / "ckpt.pt", progress | latest)
 
     if cfg.eval_only or (resumed and step >= cfg.max_iters):
         record = evaluate()
@@ -219,10 +216,10 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
     caught, stop, log = stack.enter_context(_signals()), 0.0, None
     if rt.rank == 0:
         if not resumed:
-            _start.clear(out_dir)
-        peak = _log.peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
-        speed_limit = peak and rt.world * peak / _log.flops_per_token(model)
-        log = _log.Log(asdict(cfg), facts, step, progress["log_size"], speed_limit)
+            starting.clear(out_dir)
+        peak = logs.peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
+        speed_limit = peak and rt.world * peak / logs.flops_per_token(model)
+        log = logs.Log(asdict(cfg), facts, step, progress["log_size"], speed_limit)
         stack.callback(log.close)
         if record:
             log.write(step, record)
@@ -234,7 +231,7 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
         for micro in range(rt.rank, accumulation, rt.world):
             x, y = map(rt.put, _batch(data, cfg, step, micro))
             if cfg.dropout:  # like the batch, a function of the step: there is no random state to save
-                torch.manual_seed(noise(f"{cfg.seed} {step} {micro}"))
+                torch.manual_seed(stable_hash(f"{cfg.seed} {step} {micro}"))
             # Reduce gradients after the last micro-batch only. DDP reads this switch in the forward pass.
             with ddp.no_sync() if ddp and micro + rt.world < accumulation else nullcontext():
                 with rt.autocast():
@@ -284,13 +281,13 @@ def _train(cfg: _TrainConfig, rt: Runtime, start: _start.Start, stack: ExitStack
         say(task_report(model, data, record, rt))
 
 
-def _main(argv: list[str]) -> None:
-    start = _start.resolve(_TrainConfig, argv)
-    cfg = configure(_TrainConfig, [], start.settings)
-    rt, demo = Runtime(cfg), cfg.dataset == "stdlib" and not cfg.task
+def main(argv: list[str]) -> None:
+    start = starting.resolve(TrainConfig, argv)
+    cfg = configure(TrainConfig, [], start.settings)
+    rt, is_demo = Runtime(cfg), cfg.dataset == "stdlib" and not cfg.task
     with rt.joined(cfg.backend), ExitStack() as stack:
-        if demo:
-            _demo.prepare()
+        if is_demo:
+            demo.prepare()
         try:
             _train(cfg, rt, start, stack)
         except CompilerError as error:
@@ -302,9 +299,9 @@ def _main(argv: list[str]) -> None:
                 f"({cfg.gradient_accumulation_steps}) by the same factor, or pass --recompute",
             )
             raise
-    if demo and rt.rank == 0 and not cfg.eval_only:
-        _demo.show(cfg.out_dir, cfg.device)
+    if is_demo and rt.rank == 0 and not cfg.eval_only:
+        demo.show(cfg.out_dir, cfg.device)
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

@@ -16,12 +16,12 @@ from typing import Any
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from _errors import require, run
-from configurator import configure
-from data import prepare_code, prepare_text
-from data._loader import open_dataset
-from data._prepare import cores
-from data._tokenizers import encoding
+from nanocope.cli.errors import require, run
+from nanocope.configurator import configure
+from nanocope.data import prepare_code, prepare_text
+from nanocope.data.loader import open_dataset
+from nanocope.data.pipeline import cores
+from nanocope.data.tokenization import encoding
 
 _RECORD, _STRETCH = 4000, 100_000  # characters that tiktoken gets at once: a web page, or part of one file
 
@@ -37,7 +37,7 @@ class _Config:
 
 
 def _write_files(folder: Path, megabytes: int) -> None:
-    text = "".join(block for document in prepare_code._stdlib(Counter()) for block in document)
+    text = "".join(block for document in prepare_code.standard_library(Counter()) for block in document)
     small = (text * (megabytes * 10**5 // len(text) + 1))[: megabytes * 10**5]
     (folder / "small.txt").write_text(small, "utf-8")
     with open(folder / "large.txt", "w", encoding="utf-8") as file:
@@ -56,11 +56,11 @@ def _peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def _prepare(path: Path) -> tuple[float, float]:
+def pipeline(path: Path) -> tuple[float, float]:
     encoding("gpt2")  # off the clock here and in _tiktoken
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
-        prepare_text._main([str(path), f"--out_dir={path}.out"])
+        prepare_text.main([str(path), f"--out_dir={path}.out"])
     return time.perf_counter() - start, _peak_mb()
 
 
@@ -93,7 +93,7 @@ def _alone(function: Callable[..., Any], *args: object) -> Any:
     return result
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     size = configure(_Config, argv).megabytes
     print(f"{cores()} cores")
     with tempfile.TemporaryDirectory() as name:
@@ -101,10 +101,10 @@ def _main(argv: list[str]) -> None:
         _alone(_write_files, folder, size)
         peaks = {}
         for file, cut in ("small.txt", _STRETCH), ("small.jsonl", _RECORD):
-            seconds, peaks[file] = _alone(_prepare, folder / file)
+            seconds, peaks[file] = _alone(pipeline, folder / file)
             ours, theirs = size / 10 / seconds, size / 10 / _alone(_tiktoken, folder / "small.txt", cut)
             print(f"speed, {file}: {ours:.1f} MB/s, tiktoken's batches {theirs:.1f}: {ours / theirs:.2f} x")
-        small, large = peaks["small.txt"], _alone(_prepare, folder / "large.txt")[1]
+        small, large = peaks["small.txt"], _alone(pipeline, folder / "large.txt")[1]
         print(f"peak MB: {large:.0f} for {size} MB, {small:.0f} for {size / 10:g} MB: {large / small:.2f} x")
         steps = 10 * size
         speed, early, late = _alone(_load, folder / "large.txt.out", steps)
@@ -113,4 +113,4 @@ def _main(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

@@ -13,14 +13,14 @@ from typing import Literal
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from _errors import require, run
-from configurator import configure
-from data._code import LANGUAGES, VENDORED, keep_written, read_files
-from data._gitignore import Ignored
-from data._prepare import Config, prepare
-from data._sources import codeparrot
-from data._split import Document, divide
-from data._trees import expand, walk
+from nanocope.cli.errors import require, run
+from nanocope.configurator import configure
+from nanocope.data.corpora import codeparrot
+from nanocope.data.gitignore import Ignored
+from nanocope.data.pipeline import Config, prepare
+from nanocope.data.source_code import LANGUAGES, VENDORED, keep_written, read_files
+from nanocope.data.split import Document, divide
+from nanocope.data.trees import expand, walk
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _suffixes(languages: list[str]) -> set[str]:
     return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
 
 
-def _trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counter[str]) -> Iterator[Document]:
+def trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counter[str]) -> Iterator[Document]:
     ignored = cache(Ignored)
 
     def unwanted(root: Path, path: Path) -> str:
@@ -55,7 +55,7 @@ def _trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counte
     return keep_written(read_files(walk(roots, unwanted, skipped), encoding, skipped), skipped)
 
 
-def _stdlib(skipped: Counter[str]) -> Iterator[Document]:
+def standard_library(skipped: Counter[str]) -> Iterator[Document]:
     """Without its tests, which only some installations have."""
 
     def unwanted(root: Path, path: Path) -> str:
@@ -69,7 +69,7 @@ def _stdlib(skipped: Counter[str]) -> Iterator[Document]:
     return keep_written(read_files(paths, "utf-8", skipped), skipped)
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     config = configure(_CodeConfig, argv)
     suffixes = _suffixes(config.languages)
     require(not (config.paths and config.source), "give either paths or a --source, not both")
@@ -77,9 +77,9 @@ def _main(argv: list[str]) -> None:
     if config.source == "codeparrot":
         prepare(config, partial(codeparrot, config))
     else:
-        read = partial(_trees, expand(config.paths), suffixes, config.encoding) if config.paths else _stdlib
+        read = partial(trees, expand(config.paths), suffixes, config.encoding) if config.paths else standard_library
         prepare(config, partial(divide, read, config.val_fraction or 0.1))
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

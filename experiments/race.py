@@ -12,11 +12,10 @@ import torch
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import _log
-import eval
-import train
-from _errors import require, run
-from experiments.run import _prepare
+from nanocope import eval, train
+from nanocope.cli.errors import require, run
+from nanocope.experiments.run import prepare_data
+from nanocope.training import logs
 
 __all__: list[str] = []
 _NANOGPT = (
@@ -31,17 +30,17 @@ _RUNS = {  # flags on top of config/shakespeare_cpu.py
 }
 
 
-def _main(argv: list[str]) -> None:
+def main(argv: list[str]) -> None:
     require(not argv, "race.py takes no arguments")
-    _prepare({"shakespeare_char"})
-    print(_log.environment(torch.device("cpu")))
+    prepare_data({"shakespeare_char"})
+    print(logs.environment(torch.device("cpu")))
     for name, flags in {"warm-up": "--max_iters=10", **_RUNS}.items():
         with tempfile.TemporaryDirectory() as out_dir, contextlib.redirect_stdout(io.StringIO()):
             common, started = [f"--out_dir={out_dir}", "--device=cpu"], time.perf_counter()
-            train._main(["config/shakespeare_cpu.py", *flags.split(), *common])
-            seconds, (result,) = time.perf_counter() - started, eval._main(common)
+            train.main(["config/shakespeare_cpu.py", *flags.split(), *common])
+            seconds, (result,) = time.perf_counter() - started, eval.main(common)
         print(f"{name}: loss {result['loss']:.3f} on the whole validation split, after {seconds:.1f} s", flush=True)
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

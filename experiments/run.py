@@ -16,18 +16,14 @@ import torch
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import _demo
-import _log
-import _probe
-import bench
-import checkpoint
-import eval
-import train
-from _errors import require, run
-from configurator import configure
-from data import prepare_text
-from data._loader import open_dataset
-from experiments import _grid, _report
+from nanocope import bench, eval, train
+from nanocope.analysis import probe
+from nanocope.cli.errors import require, run
+from nanocope.configurator import configure
+from nanocope.data import prepare_text
+from nanocope.data.loader import open_dataset
+from nanocope.experiments import grid
+from nanocope.training import checkpoint, demo, logs
 
 __all__: list[str] = []
 
@@ -47,7 +43,7 @@ def _flags(settings: dict[str, Any]) -> list[str]:
     return [f"--{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in settings.items()]
 
 
-def _train(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[str, Any]]:
+def _train(arm: grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[str, Any]]:
     """Train, or continue training, and return what eval.py measures."""
     folder, settings = arm.folder(cfg.out_dir, rate, seed), arm.settings | dict(learning_rate=rate, seed=seed)
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,13 +51,13 @@ def _train(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[st
         _train(arm.start, rate, seed, cfg)
         settings["init_from"] = arm.start.folder(cfg.out_dir, rate, seed) / "ckpt.pt"
     with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train._main([*_flags(settings), f"--out_dir={folder}", "--init_from=auto"])
-        return eval._main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
+        train.main([*_flags(settings), f"--out_dir={folder}", "--init_from=auto"])
+        return eval.main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
 
 
-def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, Any]:
+def _one_run(arm: grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, Any]:
     path = Path(cfg.results, f"{arm.table}.jsonl")
-    for record in _grid.records(arm, path):
+    for record in grid.records(arm, path):
         if (record["rate"], record["seed"]) == (rate, seed):
             return record
     started, folder = time.process_time(), arm.folder(cfg.out_dir, rate, seed)
@@ -72,7 +68,7 @@ def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, 
         log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
         search_loss = mean(line["loss"] for line in log[-len(log) // 10 :])
     record = dict(arm=arm.name, settings=arm.digest, rate=rate, seed=seed, search_loss=search_loss, scores=scores)
-    facts = _log.environment(torch.device("cpu"))
+    facts = logs.environment(torch.device("cpu"))
     record |= {"cpu_seconds": round(time.process_time() - started)} | {k: facts[k] for k in ("torch", "hardware")}
     with path.open("a") as file:
         file.write(json.dumps(record) + "\n")
@@ -80,56 +76,56 @@ def _one_run(arm: _grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, 
     return record
 
 
-def _one_arm(arm: _grid.Arm, cfg: _Config) -> None:
+def _one_arm(arm: grid.Arm, cfg: _Config) -> None:
     torch.set_num_threads(1)
     best = min(arm.rates, key=lambda rate: _one_run(arm, rate, arm.seeds[0], cfg)["search_loss"])
     for seed in arm.seeds[1:]:
         _one_run(arm, best, seed, cfg)
 
 
-def _costs(arms: list[_grid.Arm], cfg: _Config) -> None:
+def _costs(arms: list[grid.Arm], cfg: _Config) -> None:
     """Time the trained variants in turns, now that nothing else runs, and find their near bands at 1,024."""
     device, calls, facts = torch.device("cpu"), {}, {}
     for arm in arms:
         folder = arm.folder(cfg.out_dir, arm.rates[0], arm.seeds[0])
         if not (folder / "ckpt.pt").exists():  # its numbers were stored, but its weights are gone
             _train(arm, arm.rates[0], arm.seeds[0], cfg)
-        model = checkpoint._restore(checkpoint._load(folder / "ckpt.pt"), device)
+        model = checkpoint.restore(checkpoint.load(folder / "ckpt.pt"), device)
         c, ids = model.config, torch.tensor(open_dataset(arm.train["dataset"]).val.read(0, 1025))
-        layers = _probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
-        shares = [_probe.near_share(x.q, x.k if x.k_gate is None else x.k_gate, c.npos) for x in layers]
-        path, _ = c._attention_path(device, torch.float32)
+        layers = probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
+        shares = [probe.near_share(x.q, x.k if x.k_gate is None else x.k_gate, c.npos) for x in layers]
+        path, _ = c.attention_path(device, torch.float32)
         facts[arm.name] = {"path": path, "near_share": mean(shares) if shares and "abs" not in c.pos else None}
         batch = ids[:-1].view(-1, c.block_size), ids[1:].view(-1, c.block_size)
         calls[arm.name] = lambda model=model, batch=batch: model(*batch)[1].backward()
-    cells = bench._race(calls, 9, device)  # type: ignore[arg-type]
-    costs = {"environment": _log.environment(device), "variants": {name: facts[name] | cells[name] for name in facts}}
+    cells = bench.race(calls, 9, device)  # type: ignore[arg-type]
+    costs = {"environment": logs.environment(device), "variants": {name: facts[name] | cells[name] for name in facts}}
     Path(cfg.results, "costs.json").write_text(json.dumps(costs, indent=1) + "\n")
 
 
-def _prepare(datasets: set[str]) -> None:
+def prepare_data(datasets: set[str]) -> None:
     if "stdlib" in datasets:
-        _demo.prepare()
+        demo.prepare()
     if "shakespeare_char" in datasets and not Path("data/shakespeare_char/meta.json").exists():
-        prepare_text._main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
+        prepare_text.main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
 
 
-def _main(argv: list[str]) -> None:
-    cfg, arms = configure(_Config, argv), _grid.arms()
-    tables = list(dict.fromkeys(arm.table for arm in arms))
-    require(set(cfg.only) <= set(tables), f"only takes some of {','.join(tables)}, not {','.join(cfg.only)}")
+def main(argv: list[str]) -> None:
+    cfg, arms = configure(_Config, argv), grid.arms()
+    names = list(dict.fromkeys(arm.table for arm in arms))
+    require(set(cfg.only) <= set(names), f"only takes some of {','.join(names)}, not {','.join(cfg.only)}")
     require(cfg.jobs > 0, f"jobs must be at least 1, not {cfg.jobs}")
-    arms = [arm for table in cfg.only or tables for arm in arms if arm.table == table]
+    arms = [arm for table in cfg.only or names for arm in arms if arm.table == table]
     Path(cfg.results).mkdir(parents=True, exist_ok=True)
-    lacking = [arm for arm in arms if arm not in [row[0] for row in _report.finished(arm.table, Path(cfg.results))]]
-    _prepare({arm.train.get("dataset", "") for arm in lacking})
+    lacking = [arm for arm in arms if arm not in [row[0] for row in tables.finished(arm.table, Path(cfg.results))]]
+    prepare_data({arm.train.get("dataset", "") for arm in lacking})
     with ProcessPoolExecutor(cfg.jobs, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_one_arm, lacking, [cfg] * len(lacking)))
     if (variants := [arm for arm in arms if arm.table == "variants"]) and not Path(cfg.results, "costs.json").exists():
-        _prepare({variants[0].train["dataset"]})
+        prepare_data({variants[0].train["dataset"]})
         _costs(variants, cfg)
-    _report.write(Path(cfg.results), Path(cfg.page))
+    tables.write(Path(cfg.results), Path(cfg.page))
 
 
 if __name__ == "__main__":
-    run(_main)
+    run(main)

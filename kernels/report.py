@@ -22,8 +22,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from . import _triton
-from ._plain_flash import flash_kernel
+from nanocope.kernels import triton_launch
+from nanocope.kernels.plain_flash import flash_kernel
 
 _SHARED_LIMITS = {  # bytes per block
     "sm_80": 166_912,
@@ -130,9 +130,9 @@ def _measure(case: _Case, flash: bool) -> Iterator[dict]:
     inputs = q, k, v, z, k_gate if case.gate_keys else None
     loops = [["band diagonal", "band forward", "far forward"], ["far dq", "band backward"], ["far dk dv"]]
     with _compile_only(case.target) as compiled:
-        out, stats = _triton.forward(*inputs, 0.125)
-        _triton.backward(out, *inputs, out, stats, 0.125)
-        constants, options = _triton.configure(q)
+        out, stats = triton_launch.forward(*inputs, 0.125)
+        triton_launch.backward(out, *inputs, out, stats, 0.125)
+        constants, options = triton_launch.configure(q)
         for loop in ("forward", "dk dv", "dq") if flash else ():
             flash_kernel[(1,)](q, k, v, out, z, z, out, q.stride(2), 128, 0.125, loop, constants, **options)
             loops.append([f"flash {loop}"])
@@ -167,7 +167,7 @@ def _print(rows: list[dict]) -> None:
         )
 
 
-def _main() -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
         "cases",
@@ -177,7 +177,7 @@ def _main() -> None:
     )
     parser.add_argument("--json", metavar="FILE", help="also write the rows here, with each loop's opcodes")
     args = parser.parse_args()
-    if _triton.INTERPRETED:
+    if triton_launch.INTERPRETED:
         parser.error("the interpreter compiles nothing: unset TRITON_INTERPRET")
     try:
         cases = [case for text in args.cases or _SHARED_LIMITS for case in _expand(text)]
@@ -193,8 +193,8 @@ def _main() -> None:
     if args.json:
         Path(args.json).write_text(json.dumps(sum(rows, [])))
     if not all(row["fits"] for row in sum(rows, [])):
-        sys.exit("error: a kernel does not fit its card: change TILES in kernels/_triton.py")
+        sys.exit("error: a kernel does not fit its card: change TILES in kernels/triton_launch.py")
 
 
 if __name__ == "__main__":
-    _main()
+    main()

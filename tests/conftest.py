@@ -19,16 +19,16 @@ def device():
 
 @pytest.fixture
 def launcher(monkeypatch):
-    """The module kernels._triton. If it is interpreted, the interpreter rounds as a GPU does."""
+    """The module kernels.triton_launch. If it is interpreted, the interpreter rounds as a GPU does."""
     tl = pytest.importorskip("triton.language")
     from triton.runtime import interpreter
 
-    from kernels import _triton
+    from nanocope.kernels import triton_launch
 
-    if not _triton.INTERPRETED:
-        return _triton
+    if not triton_launch.INTERPRETED:
+        return triton_launch
     try:
-        _triton.check_interpreter(torch.float32)
+        triton_launch.check_interpreter(torch.float32)
     except ValueError as error:
         pytest.skip(str(error))
     builder, cast = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.cast_impl
@@ -49,16 +49,16 @@ def launcher(monkeypatch):
 
     monkeypatch.setattr(builder, "create_dot", dot)
     monkeypatch.setattr(builder, "cast_impl", cast_to_nearest)
-    monkeypatch.setattr(_triton, "INTERPRETER_DTYPES", (*_triton.INTERPRETER_DTYPES, torch.bfloat16))
+    monkeypatch.setattr(triton_launch, "INTERPRETER_DTYPES", (*triton_launch.INTERPRETER_DTYPES, torch.bfloat16))
     # Half of the interpreter's time goes on patching triton.language anew at every call of a helper.
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", _call_helper)
-    return _triton
+    return triton_launch
 
 
 def _call_helper(self, *args, **kwargs):
     """A launch patches what our helpers use. Triton's own, such as tl.sum, need it on their first call."""
     from triton.runtime import interpreter
 
-    if not self.fn.__module__.startswith("kernels.") and not self.rewritten_fn.get(self.fn):
+    if not self.fn.__module__.startswith("nanocope.kernels.") and not self.rewritten_fn.get(self.fn):
         interpreter._patch_lang(self.fn)
     return self.rewrite()(*args, **kwargs)

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-import train
-from data import prepare_text
+from nanocope import train
+from nanocope.data import prepare_text
 
 ROOT = Path(__file__).resolve().parents[1]
 TEXT = Path(contextlib.__file__).read_text()
@@ -30,7 +30,7 @@ def flags(**settings):
 def prepare(folder, text=TEXT, tokenizer="char"):
     source = folder.with_suffix(".txt")
     source.write_text(text, encoding="utf-8")
-    prepare_text._main([str(source), *flags(out_dir=folder, tokenizer=tokenizer)])
+    prepare_text.main([str(source), *flags(out_dir=folder, tokenizer=tokenizer)])
     return folder
 
 
@@ -48,7 +48,7 @@ def run_flags(dataset, tmp_path):
 @pytest.fixture
 def fit(run_flags, tmp_path):
     def fit(name="out", **keys):
-        train._main(run_flags(name, **keys))
+        train.main(run_flags(name, **keys))
         return tmp_path / name
 
     return fit

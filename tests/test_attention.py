@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from cope import cope_attention
-from kernels import _ops
+from nanocope.cope import cope_attention
+from nanocope.kernels import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")  # NumPy, in the interpreter, on inf and NaN
 
@@ -291,4 +291,4 @@ def test_custom_op_registration(impl, device, separate):
     x = draw(5, 9, H=2, separate=separate)
     z = x["q"] @ (x["pos_emb"] - x["pos_emb"][-1]).T
     tensors = [t if t is None else t.to(device).requires_grad_() for t in (x["q"], x["k"], x["v"], z, x.get("k_gate"))]
-    torch.library.opcheck(_ops.attention, (*tensors, 0.125, impl))
+    torch.library.opcheck(ops.attention, (*tensors, 0.125, impl))

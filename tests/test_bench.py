@@ -7,8 +7,8 @@ import pytest
 import torch
 from support import flags
 
-import bench
-from _errors import UserError
+from nanocope import bench
+from nanocope.cli.errors import UserError
 
 pytest_plugins = ["support"]
 
@@ -16,13 +16,13 @@ pytest_plugins = ["support"]
 def test_it_refuses_to_time_the_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(UserError, match="interpreter"):
-        bench._main([])
+        bench.main([])
 
 
 def test_every_regime_and_pass_has_a_row(fit, tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     keys = dict(lengths=256, tokens=256, npos=8, methods="sdpa,cope", repeats=2, step=False, device="cpu")
-    bench._main(flags(**keys, out_dir=fit(), json=tmp_path / "b.json"))
+    bench.main(flags(**keys, out_dir=fit(), json=tmp_path / "b.json"))
     result = json.loads((tmp_path / "b.json").read_text())
     assert result["environment"]["torch"] and len(result["rows"]) == 6
     assert {row["regime"]: row["near_share"] for row in result["rows"]} == dict(typical=0.7, shut=1, trained=0.7)
@@ -33,7 +33,7 @@ def test_every_regime_and_pass_has_a_row(fit, tmp_path, monkeypatch):
 def test_peak_memory_and_running_out_of_it(capsys):
     calls = {"big": lambda: torch.empty(10**9), "small": lambda: [torch.empty(10**6) is None for _ in range(3)]}
     with bench._memory_limit(1):
-        cells = bench._race(calls, 1, torch.device("cpu"))
+        cells = bench.race(calls, 1, torch.device("cpu"))
     assert cells["big"] == "out of memory" and cells["small"]["peak_mb"] == 4
     bench._show({"what": "forward", "cells": cells})
     assert "out of memory" in capsys.readouterr().out

@@ -4,20 +4,17 @@ import pytest
 import torch
 from support import ROOT, flags, load, python
 
-import bench
-import eval
-import sample
-import train
-from _errors import UserError
-from configurator import configure
-from model import GPT, GPTConfig, _ModelKeys
+from nanocope import bench, eval, sample, train
+from nanocope.cli.errors import UserError
+from nanocope.configurator import configure
+from nanocope.model import GPT, GPTConfig, ModelOptions
 
 pytest_plugins = ["support"]
 RECIPES = sorted(path.name for path in (ROOT / "config").glob("*.py"))
 
 
 def parse(*argv):
-    return configure(train._TrainConfig, list(argv))
+    return configure(train.TrainConfig, list(argv))
 
 
 @pytest.mark.parametrize(
@@ -64,7 +61,7 @@ def test_values_take_the_declared_type_and_the_last_wins(argv, key, value):
 )
 def test_mistakes_are_refused_before_any_work(argument, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        train._main([*flags(dataset="nowhere", out_dir=tmp_path / "out"), argument])
+        train.main([*flags(dataset="nowhere", out_dir=tmp_path / "out"), argument])
     assert not (tmp_path / "out").exists()
 
 
@@ -78,7 +75,7 @@ def test_mistakes_in_files(source, message, tmp_path):
         parse(str(tmp_path / "x.py"))
 
 
-@pytest.mark.parametrize("cls", [train._TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig])
+@pytest.mark.parametrize("cls", [train.TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig])
 def test_help_explains_every_key(cls, capsys):
     with pytest.raises(SystemExit) as stop:
         configure(cls, ["--help"])
@@ -104,7 +101,7 @@ def test_a_file_with_all_of_nanogpts_keys_runs_on_adamw_and_cosine(dataset, tmp_
     )  # fmt: skip
     lines = ["import time", "wandb_run_name = 'ft-' + str(time.time())", *(f"{k} = {v!r}" for k, v in keys.items())]
     (tmp_path / "x.py").write_text("\n".join(lines))
-    train._main([str(tmp_path / "x.py")])
+    train.main([str(tmp_path / "x.py")])
     assert load(tmp_path)["config"].items() >= (keys | dict(optimizer="adamw", schedule="cosine")).items()
 
 
@@ -124,7 +121,7 @@ def test_schedules():
 def test_every_recipe_builds_and_steps(recipe):
     cfg = parse(f"config/{recipe}")
     with torch.device("meta" if cfg.n_embd > 128 else "cpu"):
-        model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(_ModelKeys)}, vocab_size=320))
+        model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}, vocab_size=320))
         idx = torch.zeros(1, cfg.block_size, dtype=torch.long)
     optimizers = train._optimizers(model, cfg)
     model(idx, idx)[1].backward()

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from test_data_support import llmc
 
-from _errors import UserError
-from data._loader import open_dataset, shuffled
-from data._output import write
-from data._tokenizers import characters, named
+from nanocope.cli.errors import UserError
+from nanocope.data.loader import open_dataset, shuffled
+from nanocope.data.output import write
+from nanocope.data.tokenization import characters, named
 
 
 def bare(folder, train, val=range(100)):

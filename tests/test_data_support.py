@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tiktoken
 
-from data import _download, _tokenizers, prepare_code, prepare_text
-from data._loader import open_dataset
+from nanocope.data import download, prepare_code, prepare_text, tokenization
+from nanocope.data.loader import open_dataset
 
 TEXT = "".join(f"Line {i}: it's naïve,  café\t☕ 😀 ok.\n" for i in range(40))
 DOCUMENTS = [f"Document {i} — “über”\n  second line " for i in range(60)]
@@ -38,7 +38,7 @@ def contents(folder):
 
 def documents(folder):
     """The documents of both splits, each of which must end with an end-of-text token."""
-    splits = [text.split(_tokenizers.EOT) for text in contents(folder)]
+    splits = [text.split(tokenization.EOT) for text in contents(folder)]
     assert [split.pop() for split in splits] == ["", ""]
     return splits
 
@@ -49,7 +49,7 @@ def everything(folder):
 
 def runner(script, out):
     def prepare(*args):
-        script._main([f"--out_dir={out}", "--tokenizer=byte", "--overwrite", *map(str, args)])
+        script.main([f"--out_dir={out}", "--tokenizer=byte", "--overwrite", *map(str, args)])
         return out
 
     return prepare
@@ -90,7 +90,7 @@ def tiny(monkeypatch):
     from tiktoken_ext.openai_public import r50k_pat_str
 
     encoding = tiny_encoding(r50k_pat_str, TEXT, 70_000)
-    monkeypatch.setattr(_tokenizers, "encoding", {"tiny": encoding}.__getitem__)
+    monkeypatch.setattr(tokenization, "encoding", {"tiny": encoding}.__getitem__)
     return encoding
 
 
@@ -125,7 +125,7 @@ def server(monkeypatch):
         server.url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(_download, "PAUSES", (0, 0, 0))
+        monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()

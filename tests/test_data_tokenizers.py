@@ -9,9 +9,9 @@ import tiktoken.registry
 from test_data_support import TEXT, tiny_encoding
 from tiktoken_ext import openai_public
 
-from _errors import UserError
-from data import _tokenizers, _vocabulary
-from data._tokenizers import EOT, characters, from_spec, named, pieces
+from nanocope.cli.errors import UserError
+from nanocope.data import tokenization, vocabulary
+from nanocope.data.tokenization import EOT, characters, from_spec, named, pieces
 
 pytest_plugins = ["test_data_support"]
 
@@ -61,7 +61,7 @@ def test_cutting_keeps_the_tokens(name, monkeypatch):
     words = [*"aAsé中。1/.'-_\u0301\u00a0\t\r", "'ll", "\n", "\n\n", " ", "   ", "1234", "don't"]
     encoding = tiny_encoding(getattr(openai_public, name)()["pat_str"], "".join(words), 9999)
     text = "".join(random.Random(0).choices(words, k=60_000))
-    monkeypatch.setattr(_tokenizers, "PIECE", 150)
+    monkeypatch.setattr(tokenization, "PIECE", 150)
     cut = list(pieces(text[i : i + 999] for i in range(0, len(text), 999)))
     assert max(map(len, cut)) <= 150
     assert [i for piece in cut for i in encoding.encode(piece)] == encoding.encode(text)
@@ -80,7 +80,7 @@ def gpt2_host(server, monkeypatch, tmp_path):
     monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(tiktoken.registry, "ENCODINGS", {})
     monkeypatch.setattr(tiktoken.registry, "ENCODING_CONSTRUCTORS", {"gpt2": construct})
-    monkeypatch.setattr(_tokenizers, "encoding", _vocabulary.load)
+    monkeypatch.setattr(tokenization, "encoding", vocabulary.load)
     return server
 
 

@@ -28,8 +28,8 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
             words = [ROOT / word if word == "train.py" else word for word in words]
             python("-m", "torch.distributed.run", "--local-addr=127.0.0.1", *words, *SMALL, cwd=tmp_path)
         else:
-            script = importlib.import_module(words[0].removesuffix(".py").replace("/", "."))
-            script._main(words[1:] + {"train.py": SMALL, "sample.py": ["--max_new_tokens=5"]}.get(words[0], []))
+            script = importlib.import_module("nanocope." + words[0].removesuffix(".py").replace("/", "."))
+            script.main(words[1:] + {"train.py": SMALL, "sample.py": ["--max_new_tokens=5"]}.get(words[0], []))
     assert [load(out)["iter_num"] for out in tmp_path.glob("out-*")] == [2] * 6
     assert (tmp_path / "out-code/counts.html").exists()
 
@@ -58,7 +58,7 @@ def edit(path, old, new):
 
 def test_the_new_gate(clone, launcher):
     check = "-m", "pytest", "-q", "tests/test_attention.py", "-k", "test_accuracy and typical and float32"
-    files = "cope.py", "kernels/_eager.py", "kernels/_triton_tile.py"
+    files = "cope.py", "kernels/eager.py", "kernels/triton_tile.py"
     for name, diff in zip(files, blocks("docs/hacking.md", "diff"), strict=True):
         edit(clone / name, *(line[1:] for line in diff.splitlines()))
         if name == "cope.py":
@@ -68,6 +68,6 @@ def test_the_new_gate(clone, launcher):
 
 def test_the_new_task(clone):
     head = "TASKS: dict[str, Callable[[TaskKeys, str], Task]] = {"
-    edit(clone / "data/_tasks.py", head, blocks("docs/hacking.md", "python")[0] + head + '"after_star": AfterStar,')
+    edit(clone / "data/tasks.py", head, blocks("docs/hacking.md", "python")[0] + head + '"after_star": AfterStar,')
     python("train.py", "config/flipflop.py", "--task=after_star", "--out_dir=out", *SMALL, cwd=clone)
     assert len(curve(clone / "out", "error/sparse")) == 2

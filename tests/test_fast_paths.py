@@ -4,12 +4,11 @@ import pytest
 import torch
 from test_attention import GATES, check, draw
 
-import bench
-import cope
-from kernels import _eager, _support
+from nanocope import bench, cope
+from nanocope.kernels import dispatch, eager
 
 
-@pytest.mark.parametrize("dtype", _support.TOLERANCE, ids=str)
+@pytest.mark.parametrize("dtype", dispatch.TOLERANCE, ids=str)
 @pytest.mark.parametrize(
     "gates, separate", [("typical", False), ("typical", True), ("rare", False), ("mostly open", True)]
 )
@@ -25,8 +24,8 @@ def test_far_keys_go_to_the_flash_kernel(dtype, gates, separate):
 @pytest.mark.parametrize("npos", [1, 12])
 def test_any_block_size_gives_the_same_function(monkeypatch, flash_from, rows, npos):
     """Other devices take larger blocks than a CPU, and never its flash kernel."""
-    monkeypatch.setattr(_eager, "FLASH_FROM", flash_from)
-    monkeypatch.setattr(_eager, "block_rows", lambda *_: rows)
+    monkeypatch.setattr(eager, "FLASH_FROM", flash_from)
+    monkeypatch.setattr(eager, "block_rows", lambda *_: rows)
     x = draw(150, npos=npos, H=2, logits=GATES["mostly open"])
     x["q"][0, 1, 140, 0] = -2  # one row needs a wider window than the first guess
     check(x, torch.float32, "eager", "cpu")
@@ -44,14 +43,14 @@ def test_no_tensor_grows_with_the_square_of_the_length(gates):
 @pytest.fixture
 def choose(launcher, device, monkeypatch):
     """Chooses as on a GPU, even in the interpreter."""
-    monkeypatch.setattr(_support, "obstacle", lambda *_: None)
-    monkeypatch.setattr(_support, "interpreting", lambda: False)
-    _support.fault.cache_clear()
-    yield lambda dtype=torch.float16: cope._choose("auto", torch.device(device), dtype, 16, 8, False)
-    _support.fault.cache_clear()
+    monkeypatch.setattr(dispatch, "obstacle", lambda *_: None)
+    monkeypatch.setattr(dispatch, "interpreting", lambda: False)
+    dispatch.fault.cache_clear()
+    yield lambda dtype=torch.float16: cope.choose("auto", torch.device(device), dtype, 16, 8, False)
+    dispatch.fault.cache_clear()
 
 
-@pytest.mark.parametrize("dtype", _support.TOLERANCE, ids=str)
+@pytest.mark.parametrize("dtype", dispatch.TOLERANCE, ids=str)
 def test_auto_takes_a_kernel_that_agrees_and_checks_it_once(choose, launcher, monkeypatch, dtype):
     state = torch.get_rng_state()
     assert choose(dtype)[0] == "triton"
@@ -81,17 +80,17 @@ def test_deterministic_algorithms_rule_the_kernels_out(launcher, device):
     arguments = torch.device(device), torch.float32, 16, 8, False
     torch.use_deterministic_algorithms(True)
     try:
-        path, reason = cope._choose("auto", *arguments)
+        path, reason = cope.choose("auto", *arguments)
         assert path == "eager" and "deterministic" in reason
         with pytest.raises(ValueError, match="deterministic"):
-            cope._choose("triton", *arguments)
+            cope.choose("triton", *arguments)
     finally:
         torch.use_deterministic_algorithms(False)
 
 
 def test_without_triton_the_reason_is_given(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert cope._choose("auto", torch.device("cuda"), torch.float16, 64, 64, False) == (
+    assert cope.choose("auto", torch.device("cuda"), torch.float16, 64, 64, False) == (
         "eager",
         "Triton is not installed",
     )

@@ -5,13 +5,12 @@ import pytest
 import torch
 from test_data_support import TEXT, tiny_encoding
 
-import checkpoint
-import eval as evaluate
-import sample
-import train
-from _errors import UserError
-from data import _tokenizers, prepare_text
-from data._loader import open_dataset
+from nanocope import eval as evaluate
+from nanocope import sample, train
+from nanocope.cli.errors import UserError
+from nanocope.data import prepare_text, tokenization
+from nanocope.data.loader import open_dataset
+from nanocope.training import checkpoint
 
 hub = pytest.importorskip("huggingface_hub")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -57,21 +56,21 @@ def gpt2_logits(w, ids):
 
 
 def test_the_import_computes_what_the_file_does(small_gpt2):
-    model, ids = checkpoint._restore(checkpoint._load("gpt2-medium"), CPU), torch.randint(50257, (16,))
+    model, ids = checkpoint.restore(checkpoint.load("gpt2-medium"), CPU), torch.randint(50257, (16,))
     assert model.config.pos == "cope+abs"
     torch.testing.assert_close(model(ids[None])[0][0], gpt2_logits(small_gpt2, ids), atol=1e-4, rtol=0)
 
 
 def test_the_scripts_start_from_it(small_gpt2, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(_tokenizers, "encoding", {"gpt2": tiny_encoding(r"\s|\S+", "", 50256)}.__getitem__)
+    monkeypatch.setattr(tokenization, "encoding", {"gpt2": tiny_encoding(r"\s|\S+", "", 50256)}.__getitem__)
     (tmp_path / "text.txt").write_text(TEXT, "utf-8")
-    prepare_text._main([str(tmp_path / "text.txt"), f"--out_dir={tmp_path / 'data'}"])
+    prepare_text.main([str(tmp_path / "text.txt"), f"--out_dir={tmp_path / 'data'}"])
     start = ["--init_from=gpt2-medium", f"--dataset={tmp_path / 'data'}", "--device=cpu"]
 
     def finetune(pos):
         steps = ["--max_iters=2", "--learning_rate=1e-3", "--warmup_iters=0", "--eval_iters=2"]
         out = tmp_path / pos
-        train._main(["config/finetune_gpt2.py", *start, *steps, "--block_size=16", f"--pos={pos}", f"--out_dir={out}"])
+        train.main(["config/finetune_gpt2.py", *start, *steps, "--block_size=16", f"--pos={pos}", f"--out_dir={out}"])
         log = [json.loads(line) for line in (out / "log.jsonl").read_text().splitlines()]
         return log[0]["val_loss"], log[-1]["val_loss"], torch.load(out / "best.pt")["model"]
 
@@ -81,9 +80,9 @@ def test_the_scripts_start_from_it(small_gpt2, tmp_path, monkeypatch, capsys):
 
     ids = torch.tensor(open_dataset(tmp_path / "data").val.read(0, 17))
     expected = torch.nn.functional.cross_entropy(gpt2_logits(small_gpt2, ids[:-1]), ids[1:]).item()
-    assert evaluate._main([*start, "--max_tokens=16"])[0]["loss"] == pytest.approx(expected, abs=1e-4)
+    assert evaluate.main([*start, "--max_tokens=16"])[0]["loss"] == pytest.approx(expected, abs=1e-4)
     capsys.readouterr()
-    sample._main([start[0], "--start=Line", "--num_samples=1", "--max_new_tokens=20"])  # past the 16 positions
+    sample.main([start[0], "--start=Line", "--num_samples=1", "--max_new_tokens=20"])  # past the 16 positions
     assert len(capsys.readouterr().out.splitlines()[0]) >= 24
 
 
@@ -93,14 +92,14 @@ def test_a_failed_download_says_so(monkeypatch):
 
     monkeypatch.setattr(hub, "hf_hub_download", refuse)
     with pytest.raises(UserError, match=r"^cannot download openai-community/gpt2 \(no route\)\n.*HF_HOME.*$"):
-        checkpoint._load("gpt2")
+        checkpoint.load("gpt2")
 
 
 def test_a_damaged_file_is_named(small_gpt2, tmp_path):
     with (tmp_path / "model.safetensors").open("r+b") as file:
         file.truncate(100_000)
     with pytest.raises(UserError, match="model.safetensors is damaged"):
-        checkpoint._load("gpt2-medium")
+        checkpoint.load("gpt2-medium")
 
 
 @pytest.fixture
@@ -115,8 +114,8 @@ def transformers(monkeypatch):
 @pytest.mark.heavy
 @torch.no_grad()
 def test_logits_match_hugging_face(transformers):
-    state = checkpoint._load("gpt2")
-    ours, tokenizer = checkpoint._restore(state, CPU), _tokenizers.from_spec(state["tokenizer"])
+    state = checkpoint.load("gpt2")
+    ours, tokenizer = checkpoint.restore(state, CPU), tokenization.from_spec(state["tokenizer"])
     theirs = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     their_tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     # Logits reach 300, so on a long text float32's rounding alone nears 1e-3. float64 leaves no such doubt.

@@ -5,10 +5,9 @@ import pytest
 import torch
 from test_gpt2 import transformers  # noqa: F401
 
-import harness
-import train
-from _errors import UserError
-from data import prepare_text
+from nanocope import harness, train
+from nanocope.cli.errors import UserError
+from nanocope.data import prepare_text
 
 STORY = "The river was quiet that morning, and the naïve boatman sang 中文 to the herons. " * 2
 
@@ -18,10 +17,10 @@ def byte_run(tmp_path_factory):
     """A model with a window of 8 bytes, which has learnt to recite "abcdef"."""
     folder = tmp_path_factory.mktemp("harness")
     (folder / "text.txt").write_text("abcdef" * 200)
-    prepare_text._main([str(folder / "text.txt"), f"--out_dir={folder / 'data'}", "--tokenizer=byte"])
+    prepare_text.main([str(folder / "text.txt"), f"--out_dir={folder / 'data'}", "--tokenizer=byte"])
     flags = "--n_layer=1 --n_head=2 --n_embd=32 --block_size=8 --batch_size=4 --gradient_accumulation_steps=1"
     flags += " --max_iters=30 --learning_rate=1e-2 --warmup_iters=0 --eval_iters=1 --device=cpu"
-    train._main([*flags.split(), f"--dataset={folder / 'data'}", f"--out_dir={folder}"])
+    train.main([*flags.split(), f"--dataset={folder / 'data'}", f"--out_dir={folder}"])
     return folder
 
 
@@ -48,10 +47,10 @@ def test_scores_do_not_depend_on_the_batch_and_cover_long_texts(byte_run, batch_
 
 def test_the_command_says_what_it_lacks(byte_run, monkeypatch):
     with pytest.raises(UserError, match="--tasks=hellaswag"):
-        harness._main([f"--out_dir={byte_run}"])
+        harness.main([f"--out_dir={byte_run}"])
     monkeypatch.setitem(sys.modules, "lm_eval.api.model", None)
     with pytest.raises(UserError, match="pip install lm-eval"):
-        harness._main([f"--out_dir={byte_run}", "--tasks=hellaswag"])
+        harness.main([f"--out_dir={byte_run}", "--tasks=hellaswag"])
 
 
 @pytest.fixture
@@ -97,7 +96,7 @@ def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task, monkeypatch):
     assert adapter.window == 1024
     adapter.window = 24  # so that the story is cut, and rolls, in both
     monkeypatch.setattr(harness, "_adapt", lambda _: adapter)
-    ours = harness._main([f"--tasks={','.join(tasks)}"])
+    ours = harness.main([f"--tasks={','.join(tasks)}"])
     reference = HFLM("openai-community/gpt2", device="cpu", max_length=24)
     theirs = lm_eval.simple_evaluate(reference, tasks=tasks, task_manager=lm_eval.tasks.TaskManager())
 
@@ -120,10 +119,10 @@ def test_a_trained_checkpoint_and_the_flags(byte_run, local_task, tmp_path, caps
     rows = [{"q": "fab", "a": "cde"}, {"q": "cd", "a": "e"}, {"q": "a", "a": "wrong"}]
     task = local_task("generate_until", rows, "exact_match", generation_kwargs={"until": ["", "fa"]})
     out = tmp_path / "results.json"
-    harness._main([f"--out_dir={byte_run}", f"--tasks={task}", "--limit=2", f"--json={out}"])
+    harness.main([f"--out_dir={byte_run}", f"--tasks={task}", "--limit=2", f"--json={out}"])
     assert json.loads(out.read_text())["generate_until"]["exact_match,none"] == 1
     assert "|exact_match|" in capsys.readouterr().out
-    results = harness._main([f"--out_dir={byte_run}", f"--tasks={task}", "--num_fewshot=1"])
+    results = harness.main([f"--out_dir={byte_run}", f"--tasks={task}", "--num_fewshot=1"])
     assert all("\n\n" in sample["arguments"][0][0] for sample in results["samples"]["generate_until"])
 
 
@@ -134,4 +133,4 @@ def test_bad_tasks_are_explained(byte_run, local_task, tmp_path):
     unsafe = local_task("generate_until", [{"q": "a", "a": "b"}], "exact_match", unsafe_code=True)
     for task, message in (("helaswag", "is neither a task"), (lost, "cannot load"), (unsafe, "would run code")):
         with pytest.raises(UserError, match=message):
-            harness._main([f"--out_dir={byte_run}", f"--tasks={task}"])
+            harness.main([f"--out_dir={byte_run}", f"--tasks={task}"])

@@ -8,10 +8,10 @@ from test_attention import GATES, check, draw, rounded
 pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpreterBuilder  # noqa: E402
 
-from kernels import _triton  # noqa: E402
+from nanocope.kernels import triton_launch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered")  # NumPy, on inf and NaN
-interpreted = pytest.mark.skipif(not _triton.INTERPRETED, reason="only the interpreter can be watched")
+interpreted = pytest.mark.skipif(not triton_launch.INTERPRETED, reason="only the interpreter can be watched")
 
 
 class Watch:
@@ -72,8 +72,8 @@ def run(x, dtype):
     z = x["q"] @ (x["pos_emb"] - x["pos_emb"][-1]).T
     x = {name: torch.nn.functional.pad(t, (1, 1))[..., 1:-1] for name, t in rounded(x, dtype).items()}
     inputs = x["q"], x["k"], x["v"], z, x.get("k_gate")
-    out, stats = _triton.forward(*inputs, 0.3)
-    return out, stats, *_triton.backward(x["q"], *inputs, out, stats, 0.3)
+    out, stats = triton_launch.forward(*inputs, 0.3)
+    return out, stats, *triton_launch.backward(x["q"], *inputs, out, stats, 0.3)
 
 
 @interpreted
@@ -107,8 +107,8 @@ def test_a_count_that_is_not_a_number_makes_no_wild_index(watch, dtype, value):
 
 
 def _shapes():
-    launched = [tiles for row in _triton.TILES.values() for tiles in row]
-    return list({tiles[:3]: _triton.Tiles(*tiles) for tiles in _triton.CANDIDATES + launched}.values())
+    launched = [tiles for row in triton_launch.TILES.values() for tiles in row]
+    return list({tiles[:3]: triton_launch.Tiles(*tiles) for tiles in triton_launch.CANDIDATES + launched}.values())
 
 
 @interpreted  # on a GPU, each would have to fit the card

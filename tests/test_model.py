@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-import _probe
-import cope
-from _muon import Muon
-from model import GPT, GPTConfig, KVCache, _rope
+from nanocope import cope
+from nanocope.analysis import probe
+from nanocope.model import GPT, GPTConfig, KVCache, rope
+from nanocope.training.muon import Muon
 
 NAMES = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
 ENCODINGS = [dict(pos=pos) for pos in NAMES]
@@ -73,11 +73,11 @@ def test_distance_biases_against_a_loop(pos):
 
 
 def test_alibi_slopes_for_a_head_count_that_is_no_power_of_two():
-    assert cope._alibi_slopes(6, "cpu").flatten().log2().tolist() == [-2, -4, -6, -8, -1, -3]
+    assert cope.alibi_slopes(6, "cpu").flatten().log2().tolist() == [-2, -4, -6, -8, -1, -3]
 
 
 def test_rope_turns_each_pair_at_its_own_rate():
-    turned = _rope(torch.tensor([1.0, 1, 0, 0]).view(1, 1, 1, 4), 3).flatten().tolist()
+    turned = rope(torch.tensor([1.0, 1, 0, 0]).view(1, 1, 1, 4), 3).flatten().tolist()
     assert turned == pytest.approx([math.cos(3), math.cos(0.03), math.sin(3), math.sin(0.03)], abs=1e-6)
 
 
@@ -85,12 +85,12 @@ def test_rope_turns_each_pair_at_its_own_rate():
 def test_cope_with_rope_knows_no_absolute_position(gate, monkeypatch):
     model = build(pos="cope+rope", cope_gate=gate)
     expected = model(IDX)[0]
-    monkeypatch.setattr("model._rope", lambda x, start: _rope(x, start + 50))
+    monkeypatch.setattr("nanocope.model.rope", lambda x, start: rope(x, start + 50))
     torch.testing.assert_close(model(IDX)[0], expected, rtol=0, atol=1e-3)
 
 
 def test_cope_alibi_is_a_slope_times_the_capped_count():
-    module, counts = cope._CoPE(4, 6, "alibi", False), torch.tensor([0.5, 2.25, 9]).expand(1, 2, 1, 3)
+    module, counts = cope.CoPE(4, 6, "alibi", False), torch.tensor([0.5, 2.25, 9]).expand(1, 2, 1, 3)
     bias = module.bias(torch.randn(1, 2, 1, 4), counts)[0, :, 0]
     torch.testing.assert_close(bias - bias[:, :1], -torch.tensor([[2**-4], [2**-8]]) * torch.tensor([0, 1.75, 4.5]))
 
@@ -123,7 +123,7 @@ def test_the_whole_model_compiles_into_one_graph(attn, dtype):
 
 def test_near_share():
     q = torch.ones(1, 1, 256, 1)  # four tiles a side, so ten causal ones
-    shares = [_probe.near_share(q, logit * q, npos) for logit, npos in [(30, 1), (30, 2), (30, 64), (0, 64), (-30, 64)]]
+    shares = [probe.near_share(q, logit * q, npos) for logit, npos in [(30, 1), (30, 2), (30, 64), (0, 64), (-30, 64)]]
     assert shares == [0.4, 0.4, 0.7, 0.9, 1]
 
 

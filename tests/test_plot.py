@@ -10,16 +10,13 @@ import numpy as np
 import pytest
 import torch
 
-import _counts
-import _figures
-import _probe
-import checkpoint
-import eval as evaluate
-import plot
-import train
-from _errors import UserError
-from data import _tokenizers, prepare_text
-from model import GPT, GPTConfig
+from nanocope import eval as evaluate
+from nanocope import plot, train
+from nanocope.analysis import counts, figures, probe
+from nanocope.cli.errors import UserError
+from nanocope.data import prepare_text, tokenization
+from nanocope.model import GPT, GPTConfig
+from nanocope.training import checkpoint
 
 pytest.importorskip("matplotlib")
 AWKWARD = "</script><!--<script> $x$ $\\no$ DATA 中文\0\x1b[2J\u202e\n&lt;"
@@ -27,7 +24,7 @@ SMALL = "--n_layer=2 --n_head=2 --n_embd=16 --npos=8 --init_std=0.3 --batch_size
 
 
 def small_run(out, *flags):
-    train._main([*SMALL.split(), "--max_iters=2", "--gradient_accumulation_steps=1", f"--out_dir={out}", *flags])
+    train.main([*SMALL.split(), "--max_iters=2", "--gradient_accumulation_steps=1", f"--out_dir={out}", *flags])
     return out
 
 
@@ -35,7 +32,7 @@ def small_run(out, *flags):
 def text_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plot")
     (folder / "text.txt").write_text("Some plain text. " * 50)
-    prepare_text._main([str(folder / "text.txt"), f"--out_dir={folder / 'data'}", "--tokenizer=byte"])
+    prepare_text.main([str(folder / "text.txt"), f"--out_dir={folder / 'data'}", "--tokenizer=byte"])
     return small_run(folder / "_run $\\no$", f"--dataset={folder / 'data'}", "--block_size=16")
 
 
@@ -58,8 +55,8 @@ def test_the_attention_shown_is_the_one_that_the_model_uses(variant):
         weight.normal_(std=0.5)
     ids, outputs = torch.randint(9, (1, 20)), []
     model.h[2].attn.c_proj.register_forward_pre_hook(lambda _, args: outputs.append(args[0]))
-    v = _probe.layers(model, ids)[2].v
-    (head,) = _counts.heads(model, ids[0].tolist(), [2], [1])
+    v = probe.layers(model, ids)[2].v
+    (head,) = counts.heads(model, ids[0].tolist(), [2], [1])
     np.testing.assert_allclose(head.attention @ v[0, 1].numpy(), outputs[0][0, :, 8:], atol=1e-5)
     assert head.counts[10, 7] == pytest.approx(min(4, head.gates[10, 7:11].sum())) and head.counts.max() == 4
     assert not any(np.triu(values, 1).any() for values in head[1:])
@@ -67,7 +64,7 @@ def test_the_attention_shown_is_the_one_that_the_model_uses(variant):
 
 def test_position_alone_leaves_out_the_content():
     model = GPT(GPTConfig(vocab_size=9, n_layer=1, n_head=1, n_embd=8, init_std=0.5, cope_kind="alibi"))
-    (head,) = _counts.heads(model, list(range(9)), [0], [0])
+    (head,) = counts.heads(model, list(range(9)), [0], [0])
     expected = torch.tensor(-head.counts[-1] / 256).softmax(0)  # a lone head's slope is 2 ** -8
     np.testing.assert_allclose(head.by_position[-1], expected, atol=1e-6)
 
@@ -75,25 +72,25 @@ def test_position_alone_leaves_out_the_content():
 def test_the_summary_of_a_head_that_counts_letters():
     tokens = list("A.B.A.B.")
     gates = np.tril(np.tile([1, 0, 1, 0], (8, 2)))
-    head = _counts.Head("", gates, gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=3), gates, gates)
-    assert _counts.summary(head, tokens, 3) == (
+    head = counts.Head("", gates, gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=3), gates, gates)
+    assert counts.summary(head, tokens, 3) == (
         "mean gate 0.56; cap reached in 6 tokens (50% of queries); opens most on  A 1.00  B 1.00  . 0.00"
     )
-    assert "cap not reached" in _counts.summary(head, tokens, 4)
+    assert "cap not reached" in counts.summary(head, tokens, 4)
 
 
 def test_labels_are_visible_and_whole():
-    tokenizer = _tokenizers.named("byte")
-    labels = _counts.labels(tokenizer, tokenizer.encode("a 中\n\t\x1b\u202e"))
+    tokenizer = tokenization.named("byte")
+    labels = counts.labels(tokenizer, tokenizer.encode("a 中\n\t\x1b\u202e"))
     assert labels == ["a", "␣", "…", "…", "中", "↵", "\\t", "\\x1b", "…", "…", "\\u202e"]
-    assert _figures.drawable(["é\U00013000"]) == ["é\\U00013000"]  # none of the fonts has hieroglyphs
+    assert figures.drawable(["é\U00013000"]) == ["é\\U00013000"]  # none of the fonts has hieroglyphs
 
 
 def test_awkward_text_stays_text(text_run, tmp_path, capsys):
     (tmp_path / "start.txt").write_text(AWKWARD, "utf-8")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Glyph")
-        plot._main([f"--out_dir={text_run}", f"--start=FILE:{tmp_path / 'start.txt'}", "--layers=1", "--heads=0"])
+        plot.main([f"--out_dir={text_run}", f"--start=FILE:{tmp_path / 'start.txt'}", "--layers=1", "--heads=0"])
     out = capsys.readouterr().out
     assert re.findall("layer.*head .", out) == ["layer 1, head 0"] and out.replace("\n", "").isprintable()
     assert (text_run / "counts.png").read_bytes().startswith(b"\x89PNG")
@@ -104,17 +101,17 @@ def test_awkward_text_stays_text(text_run, tmp_path, capsys):
 def test_a_task_brings_its_own_example(tmp_path, monkeypatch):
     monkeypatch.setattr(plot, "_DRAWN", 1)
     out = small_run(tmp_path, "--task=selective_copy", "--task_size=4", "--cope_every=2")
-    plot._main([f"--out_dir={out}", f"--picture={tmp_path / 'new/a.svg'}"])
+    plot.main([f"--out_dir={out}", f"--picture={tmp_path / 'new/a.svg'}"])
     data = page_data(tmp_path / "new/a.html")
     assert len(data["tokens"]) == 12 and data["tokens"][8] == "|"
     assert [head["name"] for head in data["heads"]] == ["layer 0, head 0", "layer 0, head 1"]
     with pytest.raises(UserError, match="'Z' is not one of this task's words"):
-        plot._main([f"--out_dir={out}", "--start=A . Z"])
+        plot.main([f"--out_dir={out}", "--start=A . Z"])
 
 
 def test_a_model_without_cope_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"no CoPE \(pos=rope\)"):
-        plot._main([f"--out_dir={small_run(tmp_path, '--task=flipflop', '--pos=rope')}"])
+        plot.main([f"--out_dir={small_run(tmp_path, '--task=flipflop', '--pos=rope')}"])
 
 
 @pytest.mark.parametrize(
@@ -131,12 +128,12 @@ def test_a_model_without_cope_is_refused(tmp_path):
 )
 def test_mistakes_are_explained(text_run, flags, message):
     with pytest.raises(UserError, match=message):
-        plot._main([f"--out_dir={text_run}", *flags])
+        plot.main([f"--out_dir={text_run}", *flags])
 
 
 def test_curves(text_run, tmp_path):
     lengths, other = str(tmp_path / "lengths.json"), tmp_path / "other.jsonl"
-    results = evaluate._main([f"--out_dir={text_run}", "--lengths=4,8", f"--json={lengths}"])
+    results = evaluate.main([f"--out_dir={text_run}", "--lengths=4,8", f"--json={lengths}"])
     other.write_text('{"step": 5, "loss": 2, "lr": 1, "error/id": 50}\n{"step": 6, "lo')  # still being written
     names = [str(text_run), str(other), lengths]
     curves = plot._curves(names)
@@ -144,7 +141,7 @@ def test_curves(text_run, tmp_path):
     assert curves.pop(("step", "error/id")) == {str(other): [(5, 50)]}
     steps = {y: [[x for x, _ in points] for points in runs.values()] for (_, y), runs in curves.items()}
     assert steps == {"loss": [[1, 2], [5]], "val_loss": [[0, 2]]}
-    plot._main([*names, f"--picture={tmp_path / 'a.svg'}"])
+    plot.main([*names, f"--picture={tmp_path / 'a.svg'}"])
     assert f"<!-- {text_run} -->" in (tmp_path / "a.svg").read_text("utf-8")  # the legend
 
 
@@ -152,7 +149,7 @@ def test_curves(text_run, tmp_path):
 def test_a_file_without_a_curve_is_refused(tmp_path, content):
     (tmp_path / "log.jsonl").write_bytes(content)
     with pytest.raises(UserError, match="log.jsonl has no curve"):
-        plot._main([str(tmp_path)])
+        plot.main([str(tmp_path)])
 
 
 POINTING = """<script>
@@ -171,7 +168,7 @@ document.body.textContent = JSON.stringify(seen);
 @pytest.mark.heavy
 def test_the_page_in_a_browser(text_run, tmp_path):
     browser = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    plot._main([f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"])
+    plot.main([f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"])
     page = tmp_path / "a.html"
     tokens = page_data(page)["tokens"]
     page.write_text(page.read_text("utf-8") + POINTING, "utf-8")
@@ -181,10 +178,10 @@ def test_the_page_in_a_browser(text_run, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    model = checkpoint._restore(checkpoint._load(text_run / "ckpt.pt"), torch.device("cpu"))
-    (head,) = _counts.heads(model, list(AWKWARD.encode()), [1], [1])
+    model = checkpoint.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"))
+    (head,) = counts.heads(model, list(AWKWARD.encode()), [1], [1])
     assert seen["tokens"] == tokens and seen["held"] == seen["rows"][20]
-    counts = [[float(count or 0) for count in row] for row in seen["rows"]]
-    np.testing.assert_allclose(counts, head.counts, atol=0.051)  # they are shown to one decimal
+    shown = [[float(count or 0) for count in row] for row in seen["rows"]]
+    np.testing.assert_allclose(shown, head.counts, atol=0.051)  # they are shown to one decimal
     readout = [float(number) for number in re.findall(r"[\d.]+", seen["readout"])]
     np.testing.assert_allclose(readout, [20, 17, *(values[20, 17] for values in head[1:])], atol=0.0051)

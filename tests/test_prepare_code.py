@@ -4,8 +4,8 @@ import subprocess
 import pytest
 from test_data_support import everything
 
-from _errors import UserError
-from data._loader import open_dataset
+from nanocope.cli.errors import UserError
+from nanocope.data.loader import open_dataset
 
 pytest_plugins = ["test_data_support"]
 KEPT = {"a.py": "def f():\n\treturn 1  \n\n\n", "src/B.RS": "fn main() {}"}

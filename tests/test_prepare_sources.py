@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 from test_data_support import DOCUMENTS, TEXT, contents, documents, everything, jsonl, llmc, parquet
 
-from _errors import UserError
-from data import _sources
-from data._download import download
-from data._loader import open_dataset
+from nanocope.cli.errors import UserError
+from nanocope.data import corpora
+from nanocope.data.download import download
+from nanocope.data.loader import open_dataset
 
 pytest_plugins = ["test_data_support"]
 BODY = random.Random(0).randbytes(1 << 21)
@@ -44,8 +44,8 @@ def test_wrong_hash(server, tmp_path, given, announced):
 
 def test_shakespeare_after_a_404_and_a_cut(text, server, monkeypatch, tmp_path):
     body = TEXT.encode() * 100
-    monkeypatch.setattr(_sources, "SHAKESPEARE", f"{server.url}/input.txt")
-    monkeypatch.setattr(_sources, "SHAKESPEARE_SHA256", hashlib.sha256(body).hexdigest())
+    monkeypatch.setattr(corpora, "SHAKESPEARE", f"{server.url}/input.txt")
+    monkeypatch.setattr(corpora, "SHAKESPEARE_SHA256", hashlib.sha256(body).hexdigest())
     with pytest.raises(UserError, match="input.txt: HTTP 404"):
         text("--source=shakespeare")
     assert len(server.log) == 1 and not (tmp_path / "out").exists()
@@ -78,7 +78,7 @@ def test_fineweb_edu(text, server):
 
 def test_max_tokens_leaves_later_files_alone(text, server):
     server.files = {"000_00000.parquet": parquet([f"{i} " * 500 for i in range(2000)])}
-    with mock.patch("data._prepare.cores", lambda: 2):
+    with mock.patch("nanocope.data.pipeline.cores", lambda: 2):
         assert len(open_dataset(text("--source=fineweb_edu", "--max_tokens=1e4")).train) == 10_000
 
 

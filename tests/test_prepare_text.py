@@ -9,10 +9,11 @@ import tracemalloc
 import pytest
 from test_data_support import DOCUMENTS, TEXT, contents, documents, everything, jsonl, parquet
 
-from _errors import UserError
-from data import _documents, _prepare, _tokenizers, prepare_text
-from data._loader import open_dataset
-from data._output import staged
+from nanocope.cli.errors import UserError
+from nanocope.data import documents as readers
+from nanocope.data import pipeline, prepare_text, tokenization
+from nanocope.data.loader import open_dataset
+from nanocope.data.output import staged
 
 pytest_plugins = ["test_data_support"]
 CUT = int(len(TEXT) * 0.9)
@@ -31,7 +32,7 @@ def test_one_text_is_split_by_position(text, save):
 
 
 def test_pieces_and_blocks_do_not_change_the_tokens(text, save, tiny, monkeypatch):
-    for module, name, size in (_documents, "BLOCK", 70), (_tokenizers, "PIECE", 30), (_prepare, "PIECE", 30):
+    for module, name, size in (readers, "BLOCK", 70), (tokenization, "PIECE", 30), (pipeline, "PIECE", 30):
         monkeypatch.setattr(module, name, size)
     data = open_dataset(text(save("a.txt", TEXT.replace("\n", "\r\n")), "--tokenizer=tiny"))
     assert data.train.read(0, len(data.train)).tolist() == tiny.encode(TEXT[:CUT])
@@ -177,7 +178,7 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
     ],
 )
 def test_bad_files(text, save, monkeypatch, name, make, message):
-    monkeypatch.setattr(_documents, "MAX_RECORD", 2000)
+    monkeypatch.setattr(readers, "MAX_RECORD", 2000)
     with pytest.raises(UserError, match=message):
         text(save(name, make()))
 
@@ -211,8 +212,8 @@ def test_overwrite_replaces_prepared_data_and_nothing_else(text, save):
 
 def test_killed_while_writing(text, save, tmp_path):
     path, out = save("a.txt", TEXT), tmp_path / "out"
-    script = "import os, sys; from data.prepare_text import _main; "
-    script += "os.fsync = lambda _: os._exit(9); _main(sys.argv[1:])"
+    script = "import os, sys; from nanocope.data.prepare_text import main; "
+    script += "os.fsync = lambda _: os._exit(9); main(sys.argv[1:])"
     command = [sys.executable, "-c", script, path, f"--out_dir={out}", "--tokenizer=byte"]
     assert subprocess.run(command, cwd=os.path.dirname(os.path.dirname(__file__))).returncode == 9
     with pytest.raises(UserError, match="no train.bin"):
@@ -227,7 +228,7 @@ def test_the_later_of_two_runs_wins(text, save, tmp_path):
 
 
 def test_memory_does_not_grow_with_the_file(text, save, monkeypatch):
-    monkeypatch.setattr(_prepare, "cores", lambda: 2)
+    monkeypatch.setattr(pipeline, "cores", lambda: 2)
     peaks = []
     for megabytes in 4, 40:
         path = save("a.txt", b"one line, no end " * (megabytes * 60_000))

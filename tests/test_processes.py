@@ -12,8 +12,8 @@ import pytest
 import torch
 from support import assert_same_weights, curve, finish, flags, load, log, logged_steps, python, started, wait_for
 
-import checkpoint
-import train
+from nanocope import train
+from nanocope.training import checkpoint
 
 pytest_plugins = ["support"]
 LONG = dict(max_iters=150, lr_decay_iters=150, dropout=0.1, eval_interval=10, eval_iters=1)
@@ -36,7 +36,7 @@ def rank_entry(argv, env):
     os.environ.update(env)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     torch.set_num_threads(1)
-    train._main(argv)
+    train.main(argv)
 
 
 def fork(argv, env=None, target=rank_entry):
@@ -109,7 +109,7 @@ def test_two_compiled_ranks_reduce_several_buckets_once_a_step(fit, run_flags, t
     keys = dict(n_embd=192, gradient_accumulation_steps=4, max_iters=3, learning_rate=1e-3)
     assert codes(*fork_ranks(run_flags("two", compile=True, **keys), counting_reductions)) == [0, 0]
     assert_same_weights(fit("one", **keys), tmp_path / "two", 1e-4)
-    checkpoint._restore(load(tmp_path / "two"), torch.device("cpu"))
+    checkpoint.restore(load(tmp_path / "two"), torch.device("cpu"))
 
 
 def test_ranks_that_cannot_share_the_work_or_the_checkpoint_are_refused(fit, run_flags, tmp_path):
@@ -189,8 +189,8 @@ def test_kills_at_random_moments_lose_nothing(run_flags, tmp_path):
             wait_for((out / "ckpt.pt.partial").exists)
         process.kill()
         assert codes(process) == [-signal.SIGKILL]
-        assert checkpoint._load(out / "best.pt")["iter_num"] > 0
-        assert checkpoint._load(out / "ckpt.pt")["iter_num"] >= saved
+        assert checkpoint.load(out / "best.pt")["iter_num"] > 0
+        assert checkpoint.load(out / "ckpt.pt")["iter_num"] >= saved
         saved = load(out)["iter_num"]
     assert codes(fork(run_flags(**keys))) == [0]
     assert_same_weights(tmp_path / "whole", out)

@@ -7,13 +7,12 @@ import pytest
 import torch
 from support import TEXT, curve, flags, load, prepare
 
-import checkpoint
-import eval
-import sample
-from _errors import UserError
-from data._loader import open_dataset
-from data._tokenizers import named
-from model import GPT, GPTConfig
+from nanocope import eval, sample
+from nanocope.cli.errors import UserError
+from nanocope.data.loader import open_dataset
+from nanocope.data.tokenization import named
+from nanocope.model import GPT, GPTConfig
+from nanocope.training import checkpoint
 
 pytest_plugins = ["support"]
 
@@ -22,7 +21,7 @@ pytest_plugins = ["support"]
 def write(capsys):
     def write(out_dir, **keys):
         capsys.readouterr()
-        sample._main(flags(**dict(out_dir=out_dir, num_samples=1, max_new_tokens=30, device="cpu") | keys))
+        sample.main(flags(**dict(out_dir=out_dir, num_samples=1, max_new_tokens=30, device="cpu") | keys))
         return capsys.readouterr().out.removesuffix("\n---------------\n")
 
     return write
@@ -51,12 +50,12 @@ def test_greedy_text_is_that_of_full_passes_beyond_the_block_size(pos):
         ids = list(prompt)
         for _ in range(20):  # ids from 10 up are padding
             ids.append(int(model(torch.tensor([ids[-8:] if "abs" in pos else ids]))[0][0, -1, :10].argmax()))
-        assert list(itertools.islice(sample._generate(model, prompt, 10, 0, 0), 20)) == ids[-20:]
-    assert max(itertools.islice(sample._generate(model, [1], 10, 100, 0), 100)) == 9
+        assert list(itertools.islice(sample.generate(model, prompt, 10, 0, 0), 20)) == ids[-20:]
+    assert max(itertools.islice(sample.generate(model, [1], 10, 100, 0), 100)) == 9
 
 
 def test_a_character_of_several_tokens_is_streamed_whole(monkeypatch):
-    monkeypatch.setattr(sample, "_generate", lambda *_: iter("é猫!".encode()))
+    monkeypatch.setattr(sample, "generate", lambda *_: iter("é猫!".encode()))
     pieces = sample._stream(None, named("byte"), "<|endoftext|>", sample._SampleConfig(max_new_tokens=6))
     assert list(pieces) == ["<|endoftext|>", "", "é", "", "", "猫", "!"]
 
@@ -66,11 +65,11 @@ def test_a_character_of_several_tokens_is_streamed_whole(monkeypatch):
 )
 def test_each_token_is_scored_once_in_its_window(fit, dataset, length, stride, count):
     out = fit()
-    (result,) = eval._main(
+    (result,) = eval.main(
         flags(out_dir=out, lengths=length, stride=stride, max_tokens=count, batch_tokens=50, device="cpu")
     )
     model, ids = (
-        checkpoint._restore(load(out), torch.device("cpu")),
+        checkpoint.restore(load(out), torch.device("cpu")),
         torch.tensor(open_dataset(dataset).val.read(0, count + 1)),
     )
     nats, stride = 0, stride or length
@@ -87,7 +86,7 @@ def test_each_token_is_scored_once_in_its_window(fit, dataset, length, stride, c
 def test_units_and_the_json_file(fit, tmp_path, capsys):
     text = TEXT[:2000].replace(" ", "猫")
     out = fit(dataset=prepare(tmp_path / "wide", text))
-    eval._main(flags(out_dir=out, lengths="8,64", json=tmp_path / "r.json"))
+    eval.main(flags(out_dir=out, lengths="8,64", json=tmp_path / "r.json"))
     assert "per char token" in capsys.readouterr().out
     results = json.loads((tmp_path / "r.json").read_text())
     assert [(r["length"], r["tokens"]) for r in results] == [(8, 199), (64, 199)]
@@ -98,19 +97,19 @@ def test_units_and_the_json_file(fit, tmp_path, capsys):
 
 def test_another_data_set_must_fit(fit, tmp_path):
     out = fit(dataset=prepare(tmp_path / "a", TEXT, "byte"), pos="abs")
-    assert eval._main(flags(out_dir=out, dataset=prepare(tmp_path / "b", "other " * 50, "byte")))[0]["tokens"] == 29
+    assert eval.main(flags(out_dir=out, dataset=prepare(tmp_path / "b", "other " * 50, "byte")))[0]["tokens"] == 29
     for keys, message in [
         (dict(dataset=prepare(tmp_path / "c")), "tokenizer"),
         (dict(lengths=17), "up to 16"),
         (dict(stride=17), "skip"),
     ]:
         with pytest.raises(UserError, match=message):
-            eval._main(flags(out_dir=out, **keys))
+            eval.main(flags(out_dir=out, **keys))
 
 
 def test_a_tasks_checkpoint_gives_the_logged_errors(fit, write):
     out = fit(task="flipflop", task_size=32, eval_iters=10)
-    (result,) = eval._main(flags(out_dir=out, examples=20, device="cpu"))
+    (result,) = eval.main(flags(out_dir=out, examples=20, device="cpu"))
     for key in "error/id", "error/sparse", "sequence_error/dense":
         assert result[key] == pytest.approx(curve(out, key)[-1][1])
     assert 0 < result["error/dense"] < result["sequence_error/dense"]

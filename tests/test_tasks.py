@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 from support import TEXT, curve, flags, prepare
 
-import train
-from _errors import UserError
-from data._tasks import TASKS, TaskKeys
+from nanocope import train
+from nanocope.cli.errors import UserError
+from nanocope.data.tasks import TASKS, TaskOptions
 
 
 def flipflop(seen):
@@ -33,7 +33,7 @@ def word_count(seen):
 
 
 def examples(name, split, count=40, dataset="", grown=1, **keys):
-    task = TASKS[name](TaskKeys(task=name, **keys), dataset)
+    task = TASKS[name](TaskOptions(task=name, **keys), dataset)
     x, y = task.batch(split, 0, range(count), grown)
     assert x.shape[1] <= task.longest
     for inputs, targets in zip(x, y, strict=True):
@@ -89,6 +89,6 @@ def test_word_counting_takes_the_users_sentences(tmp_path):
 
 
 def test_cope_learns_flipflop_beyond_its_training_distribution(tmp_path, capsys):
-    train._main(["config/flipflop.py", *flags(out_dir=tmp_path, task_size=32, max_iters=200, lr_decay_iters=200)])
+    train.main(["config/flipflop.py", *flags(out_dir=tmp_path, task_size=32, max_iters=200, lr_decay_iters=200)])
     assert curve(tmp_path, "error/sparse")[0][1] > 30 and curve(tmp_path, "error/sparse")[-1][1] < 1
     assert re.search(r"sparse .*%.*%\n.*\nexample: +w .*\nexpected: (.*)\nanswered: \1\n", capsys.readouterr().out)

@@ -7,18 +7,16 @@ import pytest
 import torch
 from support import ROOT, assert_same_weights, curve, flags, load, log, prepare, python
 
-import _log
-import _runtime
-import checkpoint
-import train
-from _errors import UserError
-from model import GPT
+from nanocope import train
+from nanocope.cli.errors import UserError
+from nanocope.model import GPT
+from nanocope.training import checkpoint, logs, runtime
 
 pytest_plugins = ["support"]
 
 
 def resume(out_dir, **keys):
-    train._main(flags(init_from="resume", out_dir=out_dir, **keys))
+    train.main(flags(init_from="resume", out_dir=out_dir, **keys))
 
 
 def test_a_run_learns_reports_and_saves_its_last_step(fit, capsys):
@@ -116,14 +114,14 @@ def test_a_used_folder_is_kept_unless_asked(fit):
 
 def test_two_runs_cannot_share_a_folder(fit):
     out = fit()
-    with checkpoint._claim(out, checkpoint._stamp(out)), pytest.raises(UserError, match="another run"):
+    with checkpoint.claim(out, checkpoint.stamp_of(out)), pytest.raises(UserError, match="another run"):
         fit(overwrite=True)
     assert len(curve(out)) == 6
 
 
 def test_the_last_weights_are_not_lost_to_a_restart_a_race_or_a_rescue(fit, monkeypatch):
     out = fit()
-    with pytest.raises(UserError, match="while this one started"), checkpoint._claim(out, None):
+    with pytest.raises(UserError, match="while this one started"), checkpoint.claim(out, None):
         pass
     (out / "ckpt.pt").unlink()
     for init_from in "auto", out / "best.pt":
@@ -138,14 +136,18 @@ def test_the_last_weights_are_not_lost_to_a_restart_a_race_or_a_rescue(fit, monk
 def test_auto_starts_a_fine_tune_and_then_resumes_it(fit, run_flags, tmp_path):
     base = fit("base")
     for steps in 0, 2:
-        train._main([*run_flags(init_from=base / "best.pt", max_iters=steps), "--init_from", "auto"])
+        train.main([*run_flags(init_from=base / "best.pt", max_iters=steps), "--init_from", "auto"])
         assert load(tmp_path / "out")["iter_num"] == steps
         if not steps:
             assert_same_weights(base, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
-    "target, error", [("_log.Log.write", BrokenPipeError()), ("train.validate", RuntimeError("CUDA out of memory"))]
+    "target, error",
+    [
+        ("nanocope.training.logs.Log.write", BrokenPipeError()),
+        ("nanocope.train.validate", RuntimeError("CUDA out of memory")),
+    ],
 )
 def test_a_failure_after_the_update_still_saves_it(fit, monkeypatch, target, error):
     out = fit()
@@ -162,7 +164,7 @@ def test_a_missing_compiler_names_the_remedy(run_flags):
 
 def test_fine_tuning_starts_from_the_weights_and_shape_alone(fit, dataset, tmp_path):
     base, tuned = fit(pos="cope+abs"), tmp_path / "tuned"
-    train._main(flags(init_from=base / "ckpt.pt", dataset=dataset, out_dir=tuned, max_iters=0, eval_iters=1))
+    train.main(flags(init_from=base / "ckpt.pt", dataset=dataset, out_dir=tuned, max_iters=0, eval_iters=1))
     assert_same_weights(base, tuned)
     assert load(tuned)["iter_num"] == 0 and load(tuned)["optimizers"] == [{}]
     short = fit("short", init_from=base / "best.pt", block_size=8)
@@ -176,9 +178,9 @@ def test_best_is_the_lowest_validation_loss_also_after_resuming(fit):
     resume(out, max_iters=15, learning_rate=5)
     step, _ = min(curve(out, "val_loss")[1:], key=lambda point: point[1])
     assert load(out, "best.pt")["iter_num"] == step < load(out)["iter_num"]
-    assert checkpoint._load_trained(out, "resume")["iter_num"] == 15
+    assert checkpoint.load_trained(out, "resume")["iter_num"] == 15
     resume(out, max_iters=16, always_save_checkpoint=False)
-    assert checkpoint._load_trained(out, "resume")["iter_num"] == step
+    assert checkpoint.load_trained(out, "resume")["iter_num"] == step
 
 
 def spoil(monkeypatch, change):
@@ -225,7 +227,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(fit):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert load(out)["iter_num"] == 6 and not list(out.glob("*.partial"))
     with pytest.raises(UserError, match="not finite"):
-        checkpoint._save(out / "ckpt.pt", {"model": {"weight": torch.tensor(math.inf)}})
+        checkpoint.save(out / "ckpt.pt", {"model": {"weight": torch.tensor(math.inf)}})
 
 
 class Payload:
@@ -264,7 +266,7 @@ def test_format_version_1_opens_and_continues(tmp_path):
     step, loss = curve(out, "val_loss")[-1]
     resume(out, dataset=ROOT / "tests/fixtures/v1/data", max_iters=step + 1, learning_rate=0, min_lr=0)
     assert curve(out, "val_loss")[-1] == (step + 1, pytest.approx(loss, abs=1e-5))
-    assert checkpoint._restore(checkpoint._load(out / "best.pt"), torch.device("cpu")).config.pos == "cope"
+    assert checkpoint.restore(checkpoint.load(out / "best.pt"), torch.device("cpu")).config.pos == "cope"
 
 
 @pytest.mark.parametrize(
@@ -277,7 +279,7 @@ def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dty
         monkeypatch.setattr(torch.cuda, name, fake)
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
-    rt = _runtime.Runtime(_runtime.DeviceKeys())
+    rt = runtime.Runtime(runtime.DeviceOptions())
     assert (rt.dtype, chosen) == (dtype, [torch.device("cuda:1")])
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     assert not rt.should_compile
@@ -285,8 +287,8 @@ def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dty
 
 def test_mfu_is_for_known_gpus_only(fit, monkeypatch):
     names = ("NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA RTX A4000", "AMD EPYC")
-    assert [_log.peak_flops(name) for name in names] == [312e12, 756e12, 989e12, None, None]
-    monkeypatch.setattr(_log, "hardware", lambda _: "Tesla T4")
+    assert [logs.peak_flops(name) for name in names] == [312e12, 756e12, 989e12, None, None]
+    monkeypatch.setattr(logs, "hardware", lambda _: "Tesla T4")
     out = fit(dtype="float16", max_iters=1)
     weights = sum(w.numel() for name, w in load(out)["model"].items() if name != "h.1.attn.cope.pos_emb")
     flops = (6 * weights + 12 * 2 * 32 * 16) * log(out)[1]["tokens_per_s"]
@@ -305,7 +307,7 @@ def test_the_demo_needs_nothing_and_is_not_overwritten(tmp_path, monkeypatch, ca
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("socket.socket", None)
     monkeypatch.setitem(sys.modules, "triton", None)
-    train._main(flags(max_iters=2, eval_iters=1, device="cpu"))
+    train.main(flags(max_iters=2, eval_iters=1, device="cpu"))
     assert "A sample:\n\ndef " in (screen := capsys.readouterr().out) and "try next" in screen
     with pytest.raises(UserError, match="--init_from=resume"):
-        train._main([])
+        train.main([])

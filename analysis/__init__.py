@@ -1,0 +1,1 @@
+"""Look inside a trained model, and draw what is found."""

@@ -1,0 +1,1 @@
+"""What every command shares: short errors, and checks of its options."""

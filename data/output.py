@@ -1,0 +1,63 @@
+"""Write a folder of prepared data, whole or not at all."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from nanocope.cli.errors import require
+from nanocope.data.loader import DTYPES, SPLITS, VERSION, shard_paths
+from nanocope.data.tokenization import Tokenizer
+
+FILES = ("meta.json", "val.bin", "train.bin")  # in the order they appear: nothing opens without the last
+SCRATCH = ".preparing-"
+DOWNLOADS = ".nanocope-downloads"  # kept after a failure, for the next run to continue
+
+
+@contextlib.contextmanager
+def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """Give a scratch folder, and move its FILES into `folder` if all goes well. Other files stay."""
+    new = not folder.exists()
+    require(new or folder.is_dir(), f"--out_dir={folder} is a file; name a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    meta = folder / "meta.json"
+    ours = not meta.exists() or all(key in meta.read_bytes() for key in (b'"dtype"', b'"tokenizer"'))
+    require(ours, f"{meta} is not from prepared data and would be lost; choose another --out_dir")
+    used = any(shard_paths(folder, split) for split in SPLITS)
+    require(overwrite or not used, f"{folder} holds prepared data; pass --overwrite or another --out_dir")
+    for stale in folder.glob(f"{SCRATCH}*"):  # from a run that was killed
+        shutil.rmtree(stale)
+    try:
+        with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
+            yield Path(scratch)
+            require(os.path.isdir(scratch), f"another run is preparing {folder}; run one at a time")
+            for name in reversed(FILES):
+                (folder / name).unlink(missing_ok=True)
+            for name in FILES:
+                os.replace(Path(scratch, name), folder / name)
+        shutil.rmtree(folder / DOWNLOADS, ignore_errors=True)
+    finally:
+        if new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def write(folder: Path, tokenizer: Tokenizer, chunks: Iterable[tuple[str, np.ndarray]]) -> dict[str, int]:
+    """Append each chunk of ids to its split, and return the splits' lengths."""
+    dtype = "uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32"
+    counts = dict.fromkeys(SPLITS, 0)
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context(open(folder / name, "wb")) for name in FILES}
+        for split, ids in chunks:
+            files[f"{split}.bin"].write(ids.astype(DTYPES[dtype]).tobytes())
+            counts[split] += len(ids)
+        meta = {"version": VERSION, "dtype": dtype, "tokenizer": tokenizer.spec, "tokens": counts}
+        files["meta.json"].write(json.dumps(meta, indent=2).encode() + b"\n")
+        for file in files.values():  # on the disk before they get their names
+            file.flush()
+            os.fsync(file.fileno())
+    return counts

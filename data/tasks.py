@@ -1,0 +1,178 @@
+"""The paper's tasks, generated on the fly. An example is a pure function of its split, seed and number."""
+
+import random
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nanocope.cli.errors import require
+from nanocope.data.loader import Tokens, open_dataset
+from nanocope.data.tokenization import Tokenizer, Words
+
+Example = list[tuple[str, bool]]  # each word, and whether it is scored
+
+
+@dataclass(kw_only=True)
+class TaskOptions:
+    task: str = ""  # in place of text: flipflop, selective_copy, counting or word_count
+    task_size: int = 64  # its tokens (flipflop), tokens to copy, operations (counting) or sentences (word_count)
+    task_ramp: int = 0  # training examples grow to their full size over this many steps
+    task_variables: int = 1  # counting: variables, 1 to 5
+    task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
+
+
+class Task(ABC):
+    """Subclasses name their words and splits, and write one example."""
+
+    keys: TaskOptions
+    words: list[str]
+    splits: dict[str, Any]  # the first is the training distribution
+    longest: int  # tokens in an example of any split
+    smallest = 8  # the size that a ramp starts from
+
+    @abstractmethod
+    def example(self, rng: random.Random, split: str, size: int) -> Example: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return Words(" ".join(self.words))
+
+    def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets (B, T), with -1 where nothing is scored. "train" and "val" are like "id"."""
+        size = max(min(self.smallest, self.keys.task_size), int(self.keys.task_size * grown))
+        examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]
+        ids = {word: i for i, word in enumerate(self.words)}
+        x = np.zeros((len(examples), max(map(len, examples))), np.int64)
+        y = np.full_like(x, -1)
+        for row, example in enumerate(examples):
+            x[row, : len(example)] = [ids[word] for word, _ in example]
+            y[row, : len(example)] = [ids[word] if scored else -1 for word, scored in example]
+        return x[:, :-1], y[:, 1:]
+
+    def setting(self, split: str) -> Any:
+        return self.splits.get(split, self.splits["id"])
+
+
+class FlipFlop(Task):
+    """Write, ignore or read, each with a bit. The bit of a read repeats that of the last write."""
+
+    words = ["w", "i", "r", "0", "1"]
+    splits = {"id": 0.8, "sparse": 0.98, "dense": 0.1}  # the chance of an ignore
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        require(keys.task_size >= 4, f"flipflop needs a task_size of 4 or more, not {keys.task_size}")
+        self.keys, self.longest = keys, keys.task_size
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        ignore, example, memory = self.setting(split), [], ""
+        middle = rng.choices("iwr", [2 * ignore, 1 - ignore, 1 - ignore], k=size // 2 - 2)
+        for op, bit in zip(["w", *middle, "r"], rng.choices("01", k=size // 2), strict=True):
+            memory = bit if op == "w" else memory
+            example += [(op, False), (memory, True) if op == "r" else (bit, False)]
+        return example
+
+
+class SelectiveCopy(Task):
+    """Repeat the letters without the blanks between them."""
+
+    words = [*"ABCDEFGHIJKLMNOP", ".", "|"]
+    splits = {"id": 1, "dense": 0.5, "sparse": 2}  # blanks per letter
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        self.keys, self.longest = keys, 4 * keys.task_size + 1
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        text = rng.choices(self.words[:16], k=size) + ["."] * int(size * self.setting(split))
+        rng.shuffle(text)
+        return [(word, False) for word in [*text, "|"]] + [(word, True) for word in text if word != "."]
+
+
+class Counting(Task):
+    """Run a program of resets, increments and passes, one token each, and print one variable."""
+
+    splits = {"id": 1, "longer": 2, "shorter": 0.2}  # times the weight of pass
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        require(1 <= keys.task_variables <= 5, f"task_variables must be 1 to 5, not {keys.task_variables}")
+        self.keys, self.names = keys, "abcde"[: keys.task_variables]
+        self.longest = max(keys.task_size, len(self.names)) + 2
+        forms = "{}=0", "{}++", "print({})"
+        self.words = ["pass", *(form.format(name) for name in self.names for form in forms), *map(str, range(11))]
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        values = dict.fromkeys(self.names, 0)
+        program = [f"{name}=0" for name in values]
+        weights = 1, 7, self.keys.task_pass * self.setting(split) * size / self.keys.task_size
+        for op in rng.choices(("=0", "++", "pass"), weights, k=rng.randint(0, max(0, size - len(values)))):
+            name = rng.choice(self.names) if op != "pass" else ""
+            if not name or (op == "++" and values[name] == 10):
+                program.append("pass")
+            else:
+                values[name] = values[name] + 1 if op == "++" else 0
+                program.append(name + op)
+        name = rng.choice(self.names)
+        return [(word, False) for word in [*program, f"print({name})"]] + [(str(values[name]), True)]
+
+
+class WordCount(Task):
+    """Real sentences, then questions: how often does this word occur in the k-th sentence from the end?"""
+
+    splits = {"id": range(3, 11), "longer": range(11, 21)}  # words in a sentence
+    questions, smallest = 8, 1
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        self.keys, self.longest = keys, 21 * keys.task_size + 3 * self.questions
+        train, held_out = map(sentences, texts(dataset))
+        common = [word for word, _ in Counter(w for sentence in train for w in sentence).most_common(32)]
+        back = [f"-{k}:" for k in range(1, keys.task_size + 1)]
+        self.words = [".", "_", *back, *map(str, range(21)), *common]
+        known, self.pools = set(common), {}
+        for split in "train", "val", *self.splits:  # the validation and the reported sentences are disjoint
+            pool = train if split == "train" else held_out[split == "val" :: 2]
+            fitting = (s for s in pool if len(s) in self.setting(split) and known.intersection(s))
+            self.pools[split] = [[word if word in known else "_" for word in s] for s in fitting]
+            require(self.pools[split], f"dataset={dataset} has no sentences for the {split} split; use more prose")
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        unseen, *passage = rng.choices(self.pools[split], k=size + 1)
+        example = [(word, False) for sentence in passage for word in [*sentence, "."]]
+        for _ in range(self.questions):
+            k = rng.randint(1, size)
+            other = rng.choice([unseen, *passage[:-k], *passage[size - k + 1 :]])
+            source = rng.choice([passage[-k], other])  # at any size, no answer is a safe guess
+            word = rng.choice([word for word in source if word != "_"])
+            example += [(f"-{k}:", False), (word, False), (str(passage[-k].count(word)), True)]
+        return example
+
+
+def texts(dataset: str) -> tuple[str, str]:
+    """A training text and a held-out one: a data set's splits, or else the manual that comes with Python."""
+    if not dataset:
+        from pydoc_data.topics import topics
+
+        text = "\n\n".join(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))  # topics overlap
+        return text[: len(text) * 4 // 5], text[len(text) * 4 // 5 :]
+    data = open_dataset(dataset)
+
+    def decode(tokens: Tokens) -> str:
+        return data.tokenizer.decode(tokens.read(0, min(len(tokens), 2**21))).decode(errors="ignore")
+
+    return decode(data.train), decode(data.val)
+
+
+def sentences(text: str) -> list[list[str]]:
+    parts = re.split(r"[.!?]\s|\n\s*\n|<\|endoftext\|>", text.lower())
+    return [re.findall(r"[^\W\d_]+(?:'[^\W\d_]+)?", part) for part in parts]
+
+
+TASKS: dict[str, Callable[[TaskOptions, str], Task]] = {
+    "flipflop": FlipFlop,
+    "selective_copy": SelectiveCopy,
+    "counting": Counting,
+    "word_count": WordCount,
+}

@@ -1,0 +1,1 @@
+"""What a run needs around its loop: devices and ranks, checkpoints, logs, scoring and others' weights."""

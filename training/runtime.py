@@ -1,0 +1,124 @@
+"""Where and how a script runs: its device, precision, compilation and place among torchrun's ranks."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import torch.distributed as dist
+
+from nanocope.cli.errors import UserError, require
+
+
+@dataclass(kw_only=True)
+class DeviceOptions:
+    device: str = "auto"  # cpu, mps, cuda or cuda:N; auto takes a GPU if there is one
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # or float32, bfloat16, float16
+
+
+class Runtime:
+    def __init__(self, keys: DeviceOptions) -> None:
+        self.rank, self.world = 0, 1
+        self.device = find_device(keys.device)
+        name: str = keys.dtype
+        if name == "auto":  # is_bf16_supported() would count emulation, as on a T4 or V100
+            name = "float32" if not self.cuda else "bfloat16" if self.ampere else "float16"
+        self.dtype: torch.dtype = getattr(torch, name)
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+        torch.set_flush_denormal(True)  # sharp attention makes them, and they slow a CPU many times over
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def ampere(self) -> bool:
+        return self.cuda and torch.cuda.get_device_capability(self.device) >= (8, 0)
+
+    @property
+    def should_compile(self) -> bool:
+        """On a GPU, if Inductor has what it needs: Triton, a C compiler and Python's headers."""
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+        return self.ampere and bool(compiler) and headers and importlib.util.find_spec("triton") is not None
+
+    @contextmanager
+    def joined(self, backend: str) -> Iterator[None]:
+        """Meet the other ranks, if torchrun started this process."""
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            backend = backend if backend != "auto" else "nccl" if self.cuda else "gloo"
+            require(self.cuda or backend != "nccl", "backend=nccl needs a GPU; use --backend=gloo")
+            require(dist.is_backend_available(backend), f"this torch has no backend={backend}; try gloo")
+            store, self.rank, self.world = next(dist.rendezvous("env://"))
+            store = dist.PrefixStore(attempt_name(store, self.rank, self.world), store)
+            device_id = self.device if backend == "nccl" else None
+            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id)
+        yield
+        if self.world > 1:  # not after an error, when it could wait for ever on the others
+            dist.destroy_process_group()
+
+    def sum(self, *values: torch.Tensor | float) -> list[float]:
+        """Each value, summed over the ranks."""
+        kind = torch.float32 if self.device.type == "mps" else torch.float64
+        total = torch.stack([torch.as_tensor(x, dtype=kind, device=self.device) for x in values])
+        if self.world > 1:
+            dist.all_reduce(total)
+        return total.tolist()
+
+    def autocast(self) -> AbstractContextManager:
+        return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+
+    def put(self, array: object) -> torch.Tensor:
+        """From pinned memory, the copy to a GPU does not hold up the host."""
+        x = torch.as_tensor(array).contiguous()
+        return x.pin_memory().to(self.device, non_blocking=True) if self.cuda else x.to(self.device)
+
+
+def attempt_name(store: dist.Store, rank: int, world: int) -> str:
+    """A name that the ranks of this start share, and those of no earlier one.
+
+    torchrun's store outlives a restart, and would hand out dead ranks' addresses. Its count of restarts will not
+    do as the name, since each node keeps its own.
+    """
+    name, deadline = uuid.uuid4().hex, time.monotonic() + 1800
+    if rank:
+        store.set(f"hello {rank}", name)
+        name = store.get(f"reply {name}").decode()
+        store.add(name, 1)
+    while not rank and store.add(name, 0) < world - 1:
+        require(time.monotonic() < deadline, "not all ranks arrived; see the other nodes' output")
+        for other in range(1, world):
+            store.set(f"reply {store.get(f'hello {other}').decode()}", name)
+        time.sleep(0.02)
+    return name
+
+
+def find_device(name: str) -> torch.device:
+    shared = int(os.environ.get("WORLD_SIZE", 1)) > 1  # under torchrun: a GPU for each rank, and gloo has no MPS
+    mps = torch.backends.mps.is_available() and not shared
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    kind, _, number = name.partition(":")
+    if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
+        raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
+    if kind == "cuda":
+        index, count = (int(os.environ.get("LOCAL_RANK", 0) if shared else number or 0), torch.cuda.device_count())
+        require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
+        return torch.device(kind, index)
+    require(kind == "cpu" or mps, "device mps is not there, or cannot serve several ranks; try --device=cpu")
+    return torch.device(kind)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """A CPU's and MPS's allocators raise a plain RuntimeError."""
+    signs = "out of memory", "can't allocate memory", "not enough memory", "bad_alloc"
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
