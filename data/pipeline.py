@@ -129,7 +129,7 @@ def batches(parts: Iterable[Part], single: bool) -> Iterator[Batch]:
     batch: Batch = []
     size = 0
     for split, document in parts:
-        for piece in pieces(document):
+        for _, piece in pieces(document):
             if size >= PIECE:
                 yield batch
                 batch, size = [], 0

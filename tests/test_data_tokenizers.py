@@ -62,7 +62,7 @@ def test_cutting_keeps_the_tokens(name, monkeypatch):
     encoding = tiny_encoding(getattr(openai_public, name)()["pat_str"], "".join(words), 9999)
     text = "".join(random.Random(0).choices(words, k=60_000))
     monkeypatch.setattr(tokenization, "PIECE", 150)
-    cut = list(pieces(text[i : i + 999] for i in range(0, len(text), 999)))
+    cut = [piece for _, piece in pieces(text[i : i + 999] for i in range(0, len(text), 999))]
     assert max(map(len, cut)) <= 150
     assert [i for piece in cut for i in encoding.encode(piece)] == encoding.encode(text)
 
