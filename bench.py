@@ -26,8 +26,8 @@ from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data.loader import open_dataset
 from nanocope.kernels import dispatch
-from nanocope.model import GPT, GPTConfig, rope
-from nanocope.training import checkpoint, logs
+from nanocope.model import GPT, GPTConfig, rope, rope_rotation
+from nanocope.training import loading, logs
 from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
 
 __all__: list[str] = []
@@ -73,13 +73,18 @@ def _x_transformers(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
     return (logits + bias).softmax(-1).to(v.dtype) @ v
 
 
+def _turned(x: Tensor) -> Tensor:
+    positions = torch.arange(x.size(2), device=x.device)[None]
+    return rope(x, rope_rotation(positions, GPTConfig(n_head=1, n_embd=x.size(3))))
+
+
 def _methods(names: list[str]) -> dict[str, Callable[..., Tensor]]:
     """Each takes q, k, v and the table."""
     torch.compiler.reset()  # past a few shapes, a compiled function would quietly run uncompiled
     reference = partial(cope.cope_attention, impl="reference")
     methods: dict[str, Callable[..., Tensor]] = {
         "sdpa": lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True),
-        "sdpa+rope": lambda q, k, v, _: methods["sdpa"](rope(q, 0), rope(k, 0), v, _),
+        "sdpa+rope": lambda q, k, v, _: methods["sdpa"](_turned(q), _turned(k), v, _),
         "cope": cope.cope_attention,
         "reference": reference,
         "compiled": torch.compile(reference, dynamic=False),
@@ -97,14 +102,15 @@ def _inputs(regime: str, T: int, cfg: _BenchConfig, rt: Runtime) -> list[Tensor]
     if regime == "shut":  # gate logits near -6
         q[..., 0], k[..., 0] = (6 * D**0.5) ** 0.5, -((6 * D**0.5) ** 0.5)
     if regime == "trained":
-        state = checkpoint.load_trained(cfg.out_dir, "resume")
-        model, saved = checkpoint.restore(state, rt.device), state["config"]
+        state = loading.load_trained(cfg.out_dir, "resume")
+        model, saved = loading.restore(state, rt.device), state["config"]
         plain = saved["pos"], saved["cope_kind"], saved["cope_gate"], saved["task"]
         require(plain == ("cope", "table", "keys", ""), f"out_dir={cfg.out_dir} must be plain CoPE on text")
         data = open_dataset(saved["dataset"])
         data.check(T)
-        layers = list(probe.layers(model, rt.put(data.val.windows(T, 0, 0, B)[:, :-1])).values())
-        module, q, k, v, *_ = layers[len(layers) // 2]
+        layers = list(probe.layers(model, rt.to_device(data.val.windows(T, 0, 0, B)[:, :-1])).values())
+        module, (q, k, v, *_), *_ = layers[len(layers) // 2]
+        assert isinstance(module, cope.Table)
         table = module.gain * module.pos_emb.detach()
     return [*(x.to(rt.device, rt.dtype).contiguous() for x in (q, k, v)), table.to(rt.device)]
 
@@ -159,10 +165,10 @@ def race(calls: dict[str, Callable[[], object]], repeats: int, device: torch.dev
 def _op(regime: str, T: int, cfg: _BenchConfig, rt: Runtime) -> Iterator[dict[str, Any]]:
     inputs = _inputs(regime, T, cfg, rt)
     q, k, _, table = leaves = [x.detach().requires_grad_() for x in inputs]
-    path, _ = cope.choose("auto", rt.device, rt.dtype, q.size(3), len(table), False)
+    path, *_ = dispatch.choose("auto", rt.device, rt.dtype, q.size(3), len(table), False)
     case = dict(regime=regime, shape=list(q.shape), npos=len(table), path=path)
     case["near_share"], dout, methods = (
-        probe.near_share(q, k, len(table)),
+        probe.band_share(q, k, len(table)),
         torch.randn_like(q),
         _methods(cfg.methods),
     )

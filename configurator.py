@@ -1,21 +1,32 @@
 """Fill a dataclass from `config/x.py ... --key=value ...`, in order, so that the last one wins."""
 
+import builtins
 import dataclasses
 import difflib
 import inspect
 import math
+import os
 import re
 import sys
 import types
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from nanocope.cli.errors import UserError, require
 
+__all__ = ["configure"]
+
+PathText = Annotated[str, "path"]  # an option in which ~ is the home folder: no shell expands it after --key=
 _Config = TypeVar("_Config")
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
+
+
+class Assignment(NamedTuple):
+    key: str
+    value: Any
+    is_flag: bool  # or else a config file made it
 
 
 def configure(cls: type[_Config], argv: list[str], base: dict[str, Any] | None = None) -> _Config:
@@ -23,43 +34,60 @@ def configure(cls: type[_Config], argv: list[str], base: dict[str, Any] | None =
 
     A bare argument is a config file, unless the class has a `paths` field to collect it.
     """
-    settings = (base or {}) | dict(read_assignments(cls, argv))
+    options = dict(base or {})
+    for key, value, _ in read_assignments(cls, argv, base):
+        options[key] = value
     try:
-        return cls(**settings)
+        return cls(**options)
     except ValueError as error:  # the dataclass validates itself
         raise UserError(str(error)) from error
 
 
-def read_assignments(cls: type, argv: list[str]) -> Iterator[tuple[str, Any]]:
-    kinds, args, paths = typing.get_type_hints(cls), list(argv), []
+def read_assignments(cls: type, argv: list[str], base: dict[str, Any] | None = None) -> list[Assignment]:
+    kinds = typing.get_type_hints(cls, include_extras=True)
+    assignments: list[Assignment] = []
+    args, paths = list(argv), []
     while args:
         arg = args.pop(0)
         if arg in ("-h", "--help"):
             print("\n".join(_help(cls)))
             sys.exit(0)
         elif arg.startswith("--"):
-            key, equals, text = arg[2:].partition("=")
-            key = key.replace("-", "_")
-            require(key in kinds, _unknown(key, kinds))
-            if not equals and bool in (kinds[key], *typing.get_args(kinds[key])):
-                text = args.pop(0) if args and args[0].lower() in _WORDS else "true"
-            elif not equals:
-                require(args and not args[0].startswith("--"), f"--{key} needs a value: --{key}=VALUE")
-                text = args.pop(0)
-            yield key, _convert(key, text, kinds[key])
+            assignments.append(_read_flag(arg, args, kinds))
         elif "paths" in kinds:
             paths.append(arg)
-            yield "paths", paths
+            assignments.append(Assignment("paths", paths, is_flag=True))
         else:
-            yield from _read(arg, kinds)
+            so_far = _defaults(cls) | (base or {}) | {key: value for key, value, _ in assignments}
+            assignments += _read_file(arg, kinds, so_far)
+    return assignments
 
 
-def _read(name: str, kinds: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _defaults(cls: type) -> dict[str, Any]:
+    fields = dataclasses.fields(cls)
+    return {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
+
+
+def _read_flag(flag: str, rest: list[str], kinds: dict[str, Any]) -> Assignment:
+    """--key=value, --key alone for True, or --key value, which takes the value out of `rest`."""
+    key, equals, text = flag[2:].partition("=")
+    key = key.replace("-", "_")
+    require(key in kinds, _unknown(key, kinds))
+    if not equals and bool in (kinds[key], *typing.get_args(kinds[key])):
+        text = rest.pop(0) if rest and rest[0].lower() in _WORDS else "true"
+    elif not equals:
+        require(rest and not rest[0].startswith("--"), f"--{key} needs a value: --{key}=VALUE")
+        text = rest.pop(0)
+    return Assignment(key, _convert(key, text, kinds[key]), is_flag=True)
+
+
+def _read_file(name: str, kinds: dict[str, Any], so_far: dict[str, Any]) -> Iterator[Assignment]:
     """Run a config file. The bundled recipes are found from any folder."""
     path = next((p for p in (Path(name), Path(__file__).parent / name) if p.is_file()), None)
     if path is None:
-        raise UserError(f"no config file {name!r}; a setting is written --key=value")
-    scope: dict[str, Any] = {"__file__": str(path)}
+        raise UserError(f"no config file {name!r}; an option is written --key=value")
+    # The file may read any option. They stand among the builtins, so the scope holds only what it assigns.
+    scope: dict[str, Any] = {"__file__": str(path), "__builtins__": vars(builtins) | so_far}
     try:
         exec(compile(path.read_bytes(), path, "exec"), scope)
     except Exception as error:
@@ -67,12 +95,14 @@ def _read(name: str, kinds: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for key, value in scope.items():
         if not (key.startswith("_") or callable(value) or inspect.ismodule(value)):
             require(key in kinds, f"{name}: {_unknown(key, kinds)} (start a helper variable with _)")
-            yield key, _convert(key, value, kinds[key])
+            yield Assignment(key, _convert(key, value, kinds[key]), is_flag=False)
 
 
 def _convert(key: str, value: Any, kind: Any) -> Any:
     """Parse a flag's text, or check a file's value, by the key's declared type."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if kind == PathText:
+        return os.path.expanduser(_convert(key, value, str))
     if origin in (types.UnionType, typing.Union):  # X | None, where None means automatic
         return None if value in (None, "None", "auto") else _convert(key, value, args[0])
     if origin is list:
@@ -106,9 +136,8 @@ def _help(cls: type) -> Iterator[str]:
     """Every key with its default; its meaning is the comment on its line."""
     source = "".join(inspect.getsource(c) for c in cls.__mro__[:-1])
     yield f"{inspect.getdoc(cls)}\n"
-    for field in dataclasses.fields(cls):
-        comment = re.search(rf"^    {field.name}: (?:.*\n)??.*?  # (.*)", source, re.MULTILINE)
-        default = field.default_factory() if callable(field.default_factory) else field.default
+    for key, default in _defaults(cls).items():
+        comment = re.search(rf"^    {key}: (?:.*\n)??.*?  # (.*)", source, re.MULTILINE)
         text = ",".join(map(str, default)) if isinstance(default, list) else repr(default).strip("'")
-        flag = "PATH ..." if field.name == "paths" else f"--{field.name}={'auto' if default is None else text}"
+        flag = "PATH ..." if key == "paths" else f"--{key}={'auto' if default is None else text}"
         yield f"  {flag:36} {comment[1] if comment else ''}"

@@ -1,55 +1,120 @@
 """Contextual Position Encoding (Golovneva et al., arXiv 2405.18719).
 
 A query opens a gate on each earlier token, and a token's position is the sum of the gates from it up to the
-query. `_reference` is the definition. The fast paths in kernels/ are separate code: editing it does not
+query. `equations` is the definition. The fast paths in kernels/ are separate code: editing it does not
 change them.
 """
 
-import math
 import operator
-from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from nanocope.kernels import dispatch, ops
+from nanocope.kernels.arguments import check_arguments
 
 __all__ = ["cope_attention"]
 
 
-def count(q: Tensor, k_gate: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The gates and the uncapped positions, each (B, H, Tq, Tk)."""
-    gates = torch.sigmoid(scale * q @ k_gate.mT).tril(k_gate.size(2) - q.size(2))
-    return gates, gates.flip(-1).cumsum(-1).flip(-1)
+def equations(
+    q: Tensor,  # (B, H, Tq, D), the last Tq of Tk tokens
+    k: Tensor,  # (B, H, Tk, D), as are v and k_gate
+    v: Tensor,
+    k_gate: Tensor,  # the paper's gates read k itself
+    pos_emb: Tensor,  # (npos, D), a vector for each whole position
+    scale: float,
+    visible: Tensor,  # (Tq, Tk), the keys that each query sees
+    beyond_reach: Tensor,  # (Tq, Tk), the keys that are at the cap whatever their count; none in the paper
+    z_extra: Tensor | float = 0.0,  # (B, H, Tq, npos), a variant's own logit for each whole position
+    bias: Tensor | float = 0.0,  # (B, H, Tq, Tk), another encoding's logits
+) -> "Terms":
+    # Gates: which keys does each query count?
+    gates = torch.sigmoid(scale * q @ k_gate.mT).masked_fill(~visible, 0)  # (B, H, Tq, Tk)
+
+    # Positions: sum the gates from each key up to the query, as far as the table's last row.
+    cap = pos_emb.size(-2) - 1
+    positions = gates.flip(-1).cumsum(-1).flip(-1)  # (B, H, Tq, Tk)
+    positions = positions.clamp(max=cap).masked_fill(beyond_reach, cap)
+
+    # A logit for each whole position, interpolated at the fractional ones.
+    z = q @ pos_emb.mT + z_extra  # (B, H, Tq, npos)
+    whole = positions.detach().nan_to_num().long()  # a NaN must not become a wild index
+    below = z.gather(-1, whole)
+    above = z.gather(-1, (whole + 1).clamp(max=cap))
+    position_logits = below + (positions - whole) * (above - below)  # (B, H, Tq, Tk)
+
+    # Attention, as ever. A query that sees no key gives zeros.
+    logits = scale * q @ k.mT + position_logits + bias
+    logits = logits.masked_fill(~visible, torch.finfo(logits.dtype).min)
+    attention = logits.softmax(-1).masked_fill(~visible, 0)
+    return Terms(gates, positions, position_logits, attention, attention @ v)
 
 
-def _interpolate(z: Tensor, positions: Tensor) -> Tensor:
-    """Read each query's row of z (B, H, Tq, npos) at fractional positions."""
-    cap = z.size(-1) - 1
-    positions = positions.clamp(max=cap)
-    whole = positions.detach().nan_to_num().long()
-    low, high = z.gather(-1, whole), z.gather(-1, (whole + 1).clamp(max=cap))
-    return low + (positions - whole) * (high - low)
+class Terms(NamedTuple):
+    gates: Tensor
+    positions: Tensor
+    position_logits: Tensor
+    attention: Tensor
+    out: Tensor
 
 
-def attention_weights(q: Tensor, k: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
-    """The attention (B, H, Tq, Tk), where `bias` turns positions into logits."""
-    _, positions = count(q, k if k_gate is None else k_gate, scale)
-    logits = scale * q @ k.mT + bias(positions)
-    future = torch.ones(logits.shape[2:], dtype=torch.bool, device=q.device).triu(k.size(2) - q.size(2) + 1)
-    return logits.masked_fill(future, -math.inf).softmax(-1)
+class Inputs(NamedTuple):
+    """What every back end takes. A whole position p has the logit q · pos_emb[p] + z_extra[p]."""
+
+    q: Tensor  # (B, H, Tq, D)
+    k: Tensor  # (B, H_kv, Tk, D), as are v and k_gate
+    v: Tensor
+    k_gate: Tensor | None  # None: the gates read k
+    pos_emb: Tensor | None  # (npos, D) or (H, npos, D)
+    z_extra: Tensor | None  # (B or 1, H or 1, Tq or 1, npos), at least float32; its last column must be 0
+    first_key: Tensor | None  # (B, Tq)
+    scale: float
+    reach: int | None
+
+    @property
+    def npos(self) -> int:
+        if self.pos_emb is not None:
+            return self.pos_emb.size(-2)
+        assert self.z_extra is not None
+        return self.z_extra.size(-1)
 
 
-def _reference(q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, scale: float, bias: Callable) -> Tensor:
-    weights = attention_weights(
-        at_least_float32(q), at_least_float32(k), None if k_gate is None else at_least_float32(k_gate), scale, bias
+def reference(inputs: Inputs, bias: Tensor | float = 0.0) -> Terms:
+    """The equations, with their masks and shared heads spelt out. Memory grows with Tq × Tk."""
+    (_, H, Tq, D), (_, H_kv, Tk, _) = inputs.q.shape, inputs.k.shape
+    q = at_least_float32(inputs.q)
+    k, v, k_gate = (
+        at_least_float32(x).repeat_interleave(H // max(H_kv, 1), 1)
+        for x in (inputs.k, inputs.v, inputs.k if inputs.k_gate is None else inputs.k_gate)
     )
-    return (weights @ at_least_float32(v)).to(v.dtype)
+    pos_emb = q.new_zeros(inputs.npos, D) if inputs.pos_emb is None else inputs.pos_emb.to(q.dtype)
+    z_extra = 0.0 if inputs.z_extra is None else inputs.z_extra
+    visible = visible_keys(Tq, Tk, inputs.first_key, q.device)
+    beyond_reach = distances(Tq, Tk, q.device) >= min(inputs.reach or Tk, Tk)
+    return equations(q, k, v, k_gate, pos_emb, inputs.scale, visible, beyond_reach, z_extra, bias)
+
+
+def distances(Tq: int, Tk: int, device: torch.device) -> Tensor:
+    """How many tokens each key lies before each query, (Tq, Tk). Negative for the future."""
+    index = torch.arange(Tk, device=device)
+    return index[Tk - Tq :, None] - index
+
+
+def visible_keys(Tq: int, Tk: int, first_key: Tensor | None, device: torch.device) -> Tensor:
+    """The causal mask (Tq, Tk), or (B, 1, Tq, Tk) where each query sees back only to its first_key."""
+    index = torch.arange(Tk, device=device)
+    visible = index[Tk - Tq :, None] >= index
+    if first_key is not None:
+        visible = visible & (index >= first_key[:, None, :, None])
+    return visible
 
 
 def at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()  # above 32, bfloat16 counts in steps of 0.25
+
+
+# The op, and its choice of a back end
 
 
 def cope_attention(
@@ -61,118 +126,142 @@ def cope_attention(
     k_gate: Tensor | None = None,
     scale: float | None = None,
     impl: str = "auto",
+    first_key: Tensor | None = None,
+    reach: int | None = None,
 ) -> Tensor:
     """Causal attention with CoPE; returns (B, H, Tq, D).
 
-    q is (B, H, Tq, D), the last Tq of Tk tokens. k, v and k_gate (by default k) are (B, H, Tk, D).
+    q is (B, H, Tq, D), the last Tq of Tk tokens. k, v and k_gate (by default k) are (B, H_kv, Tk, D), and each
+    of their heads serves H / H_kv neighbouring heads of q.
     pos_emb is (npos, D), or (H, npos, D) for a table per head. Positions are capped at npos - 1.
     scale (by default D ** -0.5) multiplies q·k and q·k_gate, but not q·pos_emb.
     impl is "auto", "triton", "eager" (tiled, linear memory) or "reference" (the equations, T × T).
+    first_key is (B, Tq), integers that never fall along a row: the oldest key that each query sees. A query
+    that sees no key gives zeros.
+    reach puts a key that is so many tokens back, or more, at the cap, whatever its count.
     """
     if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type):  # as SDPA does
         half = torch.get_autocast_dtype(q.device.type)
-        q, k, v, k_gate = q.to(half), k.to(half), v.to(half), None if k_gate is None else k_gate.to(half)
-    _validate(q, {"k": k, "v": v} | ({} if k_gate is None else {"k_gate": k_gate}), pos_emb)
+        q, k, v = q.to(half), k.to(half), v.to(half)
+        k_gate = None if k_gate is None else k_gate.to(half)
+    check_arguments(q, k, v, k_gate, pos_emb, first_key, reach)
+    scale = operator.index(q.size(3)) ** -0.5 if scale is None else float(scale)
+    return attend(Inputs(q, k, v, k_gate, pos_emb, None, first_key, scale, reach), impl)
+
+
+def attend(inputs: Inputs, impl: str) -> Tensor:
+    q = inputs.q
+    head_size, npos = operator.index(q.size(3)), operator.index(inputs.npos)  # constants, even when compiled
+    impl = dispatch.backend_name(impl, q.device, q.dtype, head_size, npos, inputs.k_gate is not None)
     with ops.no_autocast(q.device):
-        return _attend(q, k, v, _table_logits(q, pos_emb), k_gate, scale, impl)
+        if impl == "reference" or q.numel() == 0:
+            return reference(inputs).out.to(q.dtype)
+        return ops.attention(*inputs, impl)
 
 
-def _table_logits(q: Tensor, pos_emb: Tensor) -> Tensor:
-    """z (B, H, Tq, npos). Softmax ignores a constant, so make it 0 at the cap, as the fast paths need."""
-    q = at_least_float32(q)
-    pos_emb = pos_emb.to(q.dtype)
-    return q @ (pos_emb - pos_emb[..., -1:, :]).mT
-
-
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float | None, impl: str
-) -> Tensor:
-    D, npos = operator.index(q.size(3)), operator.index(z.size(3))  # constants, even under torch.compile
-    scale = D**-0.5 if scale is None else float(scale)
-    impl, _ = choose(impl, q.device, q.dtype, D, npos, k_gate is not None)
-    if impl == "reference" or q.numel() == 0:
-        return _reference(q, k, v, k_gate, scale, partial(_interpolate, z))
-    return ops.attention(q, k, v, z, k_gate, scale, impl)[0]
-
-
-@torch.compiler.assume_constant_result
-def choose(
-    impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, separate: bool
-) -> tuple[str, str]:
-    """The back end, and the reason for it."""
-    if impl not in ("auto", "triton", "eager", "reference"):
-        raise ValueError(f"impl must be auto, triton, eager or reference, not {impl!r}")
-    obstacle = dispatch.obstacle(device, dtype, head_size)
-    if impl == "triton" and obstacle:
-        raise ValueError(f"triton attention cannot run: {obstacle}. Use auto or eager")
-    if impl != "auto":
-        return impl, "as asked" + (", in the interpreter" if impl == "triton" and dispatch.interpreting() else "")
-    if not obstacle and dispatch.interpreting():
-        obstacle = "Triton's interpreter is for tests"
-    obstacle = obstacle or dispatch.fault(device, dtype, head_size, npos, separate)
-    return ("eager", obstacle) if obstacle else ("triton", "it matched the eager path on this GPU")
-
-
-def _validate(q: Tensor, keys: dict[str, Tensor], pos_emb: Tensor) -> None:
-    if q.ndim != 4 or q.size(3) == 0:
-        raise ValueError(f"q must have shape (B, H, Tq, D), not {tuple(q.shape)}")
-    B, H, Tq, D = q.shape
-    for name, x in keys.items():
-        if x.ndim != 4 or x.shape != (B, H, keys["k"].size(2), D) or x.size(2) < Tq:
-            raise ValueError(
-                f"k, v and k_gate must share a shape (B, H, Tk, D) with Tk >= Tq: "
-                f"q is {tuple(q.shape)}, k is {tuple(keys['k'].shape)} and {name} is {tuple(x.shape)}"
-            )
-        if x.dtype != q.dtype or not x.is_floating_point():
-            raise ValueError(f"q and {name} must share a floating dtype, not {q.dtype} and {x.dtype}")
-    if pos_emb.ndim < 2 or pos_emb.shape[:-2] not in ((), (H,)) or pos_emb.size(-1) != D or not pos_emb.size(-2):
-        raise ValueError(f"pos_emb must have shape (npos, {D}) or ({H}, npos, {D}), not {tuple(pos_emb.shape)}")
-    if not pos_emb.is_floating_point():
-        raise ValueError(f"pos_emb must have a floating dtype, not {pos_emb.dtype}")
-    for name, x in (keys | {"pos_emb": pos_emb}).items():
-        if x.device != q.device:
-            raise ValueError(f"q and {name} must be on one device, not {q.device} and {x.device}")
-
-
-def alibi_slopes(n_head: int, device: torch.device) -> Tensor:
-    """(H, 1, 1), as in Press et al.: a geometric series, with in-between values if H is no power of two."""
-    n = 2 ** (n_head.bit_length() - 1)
-    head = torch.arange(n_head, device=device)
-    return torch.exp2(-8 / n * torch.where(head < n, head + 1, head - n + 0.5)).view(-1, 1, 1)
+# The variants: what turns a count into a logit
 
 
 class CoPE(nn.Module):
-    """Owns what turns a count into a logit: a "table", "alibi" (a slope per head) or an "mlp"."""
+    """A layer's CoPE attention. `plain_q` is the queries before RoPE turned them, and `bias` another encoding's."""
 
-    def __init__(self, head_size: int, npos: int, kind: str, scaled: bool) -> None:
+    def __init__(self, npos: int, head_size: int, scaled: bool) -> None:
         super().__init__()
-        self.npos, self.kind, self.gain = npos, kind, head_size**-0.5 if scaled else 1.0
-        if kind == "table":
-            self.pos_emb = nn.Parameter(torch.zeros(npos, head_size))
-        if kind == "mlp":  # 64 ramps that start at knots spread over the positions
-            self.ramp = nn.Parameter(torch.ones(64))
-            self.knot = nn.Parameter(torch.linspace(0, 1, 64) ** 2)
-            self.pos_emb = nn.Parameter(torch.zeros(64, head_size))
+        self.npos, self.head_size = npos, head_size
+        self.gain = head_size**-0.5 if scaled else 1.0
 
-    def z(self, q: Tensor) -> Tensor:
-        if self.kind == "table":
-            return _table_logits(q, self.gain * self.pos_emb)
-        below_cap = torch.arange(self.npos - 1, -1, -1, device=q.device)
-        return at_least_float32(q.new_zeros(*q.shape[:3], 1)) + alibi_slopes(q.size(1), q.device) * below_cap
+    def add_logits(self, inputs: Inputs, plain_q: Tensor) -> Inputs:
+        """Each variant puts its logit for the whole positions into pos_emb or z_extra."""
+        raise NotImplementedError
 
-    def bias(self, q: Tensor, positions: Tensor) -> Tensor:
-        if self.kind != "mlp":
-            return _interpolate(self.z(q), positions)
-        p = positions.clamp(max=self.npos - 1).unsqueeze(-1) / self.npos
-        hidden = torch.relu(self.ramp * p - self.knot)  # (B, H, Tq, Tk, 64)
-        return torch.einsum("bhijn,bhin->bhij", hidden, self.gain * at_least_float32(q) @ self.pos_emb.mT)
+    def terms(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None) -> Terms:
+        return reference(self.add_logits(inputs, plain_q), 0.0 if bias is None else bias)
 
-    def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, plain_q: Tensor, rel: Tensor | None, impl: str
-    ) -> Tensor:
-        """The table reads `plain_q`, which RoPE has not turned. `rel` is a further bias (B, H, Tq, Tk)."""
-        with ops.no_autocast(q.device):
-            if rel is None and self.kind != "mlp":
-                return _attend(q, k, v, self.z(plain_q), k_gate, None, impl)
-            extra = 0 if rel is None else rel
-            return _reference(q, k, v, k_gate, q.size(3) ** -0.5, lambda p: self.bias(plain_q, p) + extra)
+    def forward(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None, impl: str) -> Tensor:
+        with ops.no_autocast(plain_q.device):
+            if bias is not None or isinstance(self, Ramps):  # no fast path fits these
+                return self.terms(inputs, plain_q, bias).out.to(plain_q.dtype)
+            return attend(self.add_logits(inputs, plain_q), impl)
+
+
+class Table(CoPE):
+    """The paper's: a learnt vector for each whole position."""
+
+    def __init__(self, npos: int, head_size: int, scaled: bool) -> None:
+        super().__init__(npos, head_size, scaled)
+        self.pos_emb = nn.Parameter(torch.zeros(npos, head_size))
+
+    def add_logits(self, inputs: Inputs, plain_q: Tensor) -> Inputs:
+        return with_table(inputs, plain_q, self.pos_emb if self.gain == 1 else self.gain * self.pos_emb)
+
+
+class Sinusoidal(CoPE):
+    """A table that is not learnt: the first Transformer's sines and cosines, of the count."""
+
+    def add_logits(self, inputs: Inputs, plain_q: Tensor) -> Inputs:
+        count = torch.arange(self.npos, dtype=torch.float32, device=plain_q.device)
+        channel = torch.arange(0, self.head_size, 2, dtype=torch.float32, device=plain_q.device)
+        angles = count[:, None] * 10000.0 ** (-channel / self.head_size)  # (npos, D / 2)
+        table = torch.cat([angles.sin(), angles.cos()], 1)[:, : self.head_size]
+        return with_table(inputs, plain_q, self.gain * table)
+
+
+class Slopes(CoPE):
+    """CoPE-ALiBi: each head's logit falls with the count, by a fixed slope."""
+
+    def add_logits(self, inputs: Inputs, plain_q: Tensor) -> Inputs:
+        below_cap = torch.arange(self.npos - 1, -1, -1, device=plain_q.device)
+        return with_z(inputs, alibi_slopes(plain_q.size(1), plain_q.device) * below_cap)  # (1, H, 1, npos)
+
+
+class Ramps(CoPE):
+    """CoPE-MLP: a 64-wide MLP makes the vector of each fractional position, in place of the interpolation."""
+
+    def __init__(self, npos: int, head_size: int, scaled: bool) -> None:
+        super().__init__(npos, head_size, scaled)
+        self.ramp = nn.Parameter(torch.ones(64))
+        self.knot = nn.Parameter(torch.linspace(0, 1, 64) ** 2)  # where each ramp starts
+        self.pos_emb = nn.Parameter(torch.zeros(64, head_size))
+
+    def terms(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None) -> Terms:
+        inputs = with_z(inputs, plain_q.new_zeros(1, 1, 1, self.npos))
+        positions = reference(inputs).positions
+        hidden = torch.relu(self.ramp * (positions[..., None] / self.npos) - self.knot)  # (B, H, Tq, Tk, 64)
+        weights = self.gain * at_least_float32(plain_q) @ at_least_float32(self.pos_emb).mT  # (B, H, Tq, 64)
+        logits = torch.einsum("bhijn,bhin->bhij", hidden, weights)
+        terms = reference(inputs, logits if bias is None else logits + bias)
+        return terms._replace(position_logits=terms.position_logits + logits)
+
+
+KINDS: dict[str, type[CoPE]] = {"table": Table, "sinusoidal": Sinusoidal, "alibi": Slopes, "mlp": Ramps}
+
+
+def with_table(inputs: Inputs, plain_q: Tensor, pos_emb: Tensor) -> Inputs:
+    if plain_q is inputs.q:
+        return inputs._replace(pos_emb=pos_emb)
+    q = at_least_float32(plain_q)  # turned queries would tell the table their absolute position
+    pos_emb = pos_emb.to(q.dtype)
+    return with_z(inputs, q @ (pos_emb - pos_emb[-1]).T)  # 0 at the cap: softmax ignores a constant
+
+
+def with_z(inputs: Inputs, z: Tensor) -> Inputs:
+    z = z.to(torch.promote_types(inputs.q.dtype, torch.float32))
+    return inputs._replace(z_extra=z if inputs.z_extra is None else inputs.z_extra + z)
+
+
+def length_correction(keys_seen: Tensor, train_length: int, npos: int) -> Tensor:
+    """A z (B, 1, Tq, npos) for queries that see keys_seen (B, Tq) keys. It is 0 up to the training length.
+
+    All capped keys share one position, so their total weight grows with their number, and in a long text it
+    drowns the near keys. Raising those by the same factor keeps the balance that the model learnt.
+    """
+    boost = (keys_seen.float() / train_length).clamp(min=1).log()
+    below_cap = torch.arange(npos, device=keys_seen.device) < npos - 1
+    return boost[:, None, :, None] * below_cap
+
+
+def alibi_slopes(n_head: int, device: torch.device) -> Tensor:
+    """(1, H, 1, 1), as in Press et al.: a geometric series, with in-between values if H is no power of two."""
+    n = 2 ** (operator.index(n_head).bit_length() - 1)
+    head = torch.arange(n_head, dtype=torch.float32, device=device)
+    return torch.exp2(-8 / n * torch.where(head < n, head + 1, head - n + 0.5)).view(1, -1, 1, 1)

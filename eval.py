@@ -12,11 +12,13 @@ import numpy as np
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data.loader import Dataset, Tokens
+from nanocope.data.mixture import Mixture
 from nanocope.data.tasks import TaskOptions
 from nanocope.model import GPT
-from nanocope.training import checkpoint
+from nanocope.training import loading
+from nanocope.training.feeding import open_data
 from nanocope.training.runtime import DeviceOptions, Runtime
-from nanocope.training.scoring import Batch, open_data, score, task_report, validate
+from nanocope.training.scoring import Batch, score, task_report, validate
 
 __all__: list[str] = []
 
@@ -83,15 +85,15 @@ def _measure_text(model: GPT, data: Dataset, cfg: _EvalConfig, rt: Runtime) -> l
 
 def main(argv: list[str]) -> list[dict[str, Any]]:
     cfg = configure(_EvalConfig, argv)
-    rt, state = Runtime(cfg), checkpoint.load_trained(cfg.out_dir, cfg.init_from)
-    model, saved = checkpoint.restore(state, rt.device, cfg.attn), state["config"]
+    rt, state = Runtime(cfg), loading.load_trained(cfg.out_dir, cfg.init_from)
+    model, saved = loading.restore(state, rt.device, attn=cfg.attn), state["config"]
     dataset = cfg.dataset or saved.get("dataset", "")
     require(dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR")
     data = open_data(
         TaskOptions(**{f.name: saved[f.name] for f in fields(TaskOptions) if f.name in saved}), dataset, state
     )
-    if isinstance(data, Dataset):
-        results = _measure_text(model, data, cfg, rt)
+    if isinstance(data, Mixture):
+        results = _measure_text(model, data.parts[0].dataset, cfg, rt)
     else:
         require(not (cfg.lengths or cfg.stride or cfg.max_tokens), "a task takes no lengths, stride or max_tokens")
         record = validate(model, data, cfg.examples, max(1, cfg.batch_tokens // data.longest), rt)

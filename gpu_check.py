@@ -45,7 +45,7 @@ def _accuracy(dtype: str) -> None:
 
 
 def _both_passes(q: Tensor, k: Tensor, v: Tensor, z: Tensor, dout: Tensor) -> None:
-    out, stats = ops.attention(q, k, v, z, None, 0.125, "triton")
+    out, stats = ops.attention_forward(q, k, v, z, None, 0.125, "triton")
     ops.attention_backward(dout, q, k, v, z, None, out, stats, 0.125, "triton")
 
 

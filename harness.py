@@ -14,7 +14,7 @@ from nanocope.cli.errors import UserError, extra, require, run
 from nanocope.configurator import configure
 from nanocope.data.tokenization import from_spec
 from nanocope.sample import generate
-from nanocope.training import checkpoint
+from nanocope.training import loading
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 __all__: list[str] = []
@@ -45,8 +45,8 @@ class _Adapter:
 
     def __init__(self, cfg: _HarnessConfig) -> None:
         super().__init__()
-        self.rt, state = Runtime(cfg), checkpoint.load_trained(cfg.out_dir, cfg.init_from)
-        self.model = checkpoint.restore(state, self.rt.device, cfg.attn)
+        self.rt, state = Runtime(cfg), loading.load_trained(cfg.out_dir, cfg.init_from)
+        self.model = loading.restore(state, self.rt.device, attn=cfg.attn)
         self.vocabulary = from_spec(state["tokenizer"])
         self.window, self.batch_tokens = self.model.config.block_size, cfg.batch_tokens
 
@@ -77,7 +77,7 @@ class _Adapter:
             while windows:
                 size = min(len(windows), max(1, self.batch_tokens // len(windows[-1][1])))
                 batch = [windows.pop() for _ in range(size)]
-                x = self.rt.put(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
+                x = self.rt.to_device(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
                 with self.rt.autocast():
                     logits = self.model(x[:, :-1])[0][..., : self.vocabulary.vocab_size]  # without padding ids
                 for row, (number, ids, count) in enumerate(batch):

@@ -1,220 +1,444 @@
-"""The whole model: GPT-2's block with tied embeddings, CoPE and the baseline encodings, and a KV cache."""
+"""The whole model: its options, GPT-2's or Llama's block, CoPE and the baseline encodings, and sampling."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, get_args, get_type_hints
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from nanocope.cope import CoPE, alibi_slopes, choose
+from nanocope import cope
+from nanocope.cli import checks
+from nanocope.cli.errors import require
+from nanocope.kernels.loss import head_loss
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
+
+Encoding = Literal["cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"]
 
 
 @dataclass(kw_only=True)
 class ModelOptions:
+    """What a user chooses. Each field is a flag of train.py, and is saved with the model."""
+
+    # The block
     block_size: int = 1024  # tokens in a training window; only pos=abs limits the length at inference
     n_layer: int = 12  # blocks
-    n_head: int = 12  # attention heads in a block
+    n_head: int = 12  # query heads in a block
+    n_kv_head: int | None = None  # key and value heads, each shared by several query heads; auto: n_head
     n_embd: int = 768  # width
+    norm: Literal["layer", "rms"] = "layer"  # layer or rms
+    norm_eps: float = 1e-5  # added to the variance
+    mlp: Literal["gelu", "gelu_exact", "swiglu", "relu2"] = "gelu"  # gelu (tanh form), gelu_exact, swiglu or relu2
+    mlp_width: int | None = None  # auto: 4 × n_embd, or for swiglu two thirds of that
+    tie_embeddings: bool = True  # the output layer shares the embedding's weights
+    bias: bool = False  # in the blocks' linear layers and in layer norms
     dropout: float = 0.0  # on the embeddings and residual branches, not on the attention weights
-    bias: bool = False  # in the linear layers and layer norms
-    init_std: float = 0.02  # deviation of the first weights; narrow models learn faster with more
-    pos: str = "cope"  # cope, abs, rel, rope, alibi, none, or a sum: cope+abs, cope+rel, cope+rope
+    init_std: float = 0.02  # standard deviation of the initial weights; narrow models learn faster with more
+
+    # Positions
+    pos: Encoding = "cope"  # cope, abs, rel, rope, alibi, none, or a sum: cope+abs, cope+rel, cope+rope
     npos: int = 64  # rows of CoPE's table; counts are capped at npos - 1, and block_size + 1 is uncapped
-    rel_max: int = 63  # pos=rel treats longer distances as this one
     cope_gate: Literal["keys", "separate", "values"] = "keys"  # gates read the keys, separate keys or values
-    cope_kind: Literal["table", "alibi", "mlp"] = "table"  # a count's logit comes from a table, alibi or an mlp
+    cope_kind: Literal["table", "sinusoidal", "alibi", "mlp"] = "table"  # or sinusoidal, alibi, mlp
     cope_shared: bool = True  # one table for all layers, or one each
     cope_scaled: bool = False  # divide the position term by sqrt(head size)
     cope_every: int = 1  # CoPE in every K-th layer, from the first
+    cope_reach: int | None = None  # a key so many tokens back is at the cap, whatever its count; auto: no bound
+    rel_max: int = 63  # pos=rel treats longer distances as this one
+    rope_theta: float = 10000.0  # the base of RoPE's wavelengths
+    rope_factor: float = 1.0  # stretch RoPE to so many times train_length, by YaRN
+
+    # Long contexts
+    length_correction: bool | None = None  # for cope and rel beyond train_length; auto: on for new runs on text
+    train_length: int | None = None  # auto: block_size, or a task's longest training example
+    window: int | None = None  # a token sees only so many, itself included; auto: all
+    mask_documents: bool = False  # no token attends across an end-of-text token
+
+    # How it is computed
     attn: Literal["auto", "triton", "eager", "reference"] = "auto"  # or triton, eager, reference
     recompute: bool = False  # activation checkpointing: less memory, about a third more work
 
     def __post_init__(self) -> None:
-        self.at_least(1, "block_size", "n_layer", "n_head", "n_embd", "npos", "rel_max", "cope_every")
-        self.below_one("dropout", "init_std")
-        for key, kind in get_type_hints(ModelOptions).items():
-            if get_args(kind) and getattr(self, key) not in get_args(kind):
-                raise ValueError(f"{key} must be one of {', '.join(get_args(kind))}, not {getattr(self, key)!r}")
-        known = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
-        if self.pos not in known:
-            raise ValueError(f"pos must be one of {', '.join(known)}, not {self.pos!r}")
-        if self.n_embd % self.n_head:
-            raise ValueError(f"n_embd={self.n_embd} must be a multiple of n_head={self.n_head}")
-        if "rope" in self.pos and self.n_embd // self.n_head % 2:
-            raise ValueError(f"pos={self.pos} needs an even n_embd / n_head, not {self.n_embd // self.n_head}")
-        if self._needs_reference and self.attn in ("triton", "eager"):
-            raise ValueError(f"attn={self.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")
-
-    def at_least(self, least: int, *keys: str) -> None:
-        for key in keys:
-            if getattr(self, key) < least:
-                raise ValueError(f"{key} must be at least {least}, not {getattr(self, key)}")
-
-    def below_one(self, *keys: str) -> None:
-        for key in keys:
-            if not 0 <= getattr(self, key) < 1:
-                raise ValueError(f"{key} must be at least 0 and below 1, not {getattr(self, key)}")
+        _check_options(self)
 
     @property
-    def _needs_reference(self) -> bool:
-        return self.pos == "cope+rel" or ("cope" in self.pos and self.cope_kind == "mlp")
+    def head_size(self) -> int:
+        return self.n_embd // self.n_head
 
-    def attention_path(self, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
-        """The back end that the model will use, and why."""
-        if "cope" not in self.pos:
-            return "sdpa", f"pos={self.pos}"
-        if self._needs_reference:
-            return "reference", "no fast path fits this variant, so memory grows with T × T"
-        return choose(self.attn, device, dtype, self.n_embd // self.n_head, self.npos, self.cope_gate != "keys")
+    @property
+    def needs_reference(self) -> bool:
+        """No fast path fits these variants."""
+        return self.pos == "cope+rel" or ("cope" in self.pos and self.cope_kind == "mlp")
 
 
 @dataclass(kw_only=True)
 class GPTConfig(ModelOptions):
+    """The options, and what the tokenizer decides."""
+
     vocab_size: int = 50304  # GPT-2's 50,257, padded to a multiple of 64
+    n_tokens: int | None = None  # ids from this one up are padding; None: there is none
+    eot: int | None = None  # the end-of-text token
+    length_correction: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "vocab_size")
+        checks.at_least(self, 1, "vocab_size", "n_tokens")
+        require((self.n_tokens or 0) <= self.vocab_size, f"n_tokens={self.n_tokens} is more than vocab_size")
+        require(self.eot is not None or not self.mask_documents, "mask_documents needs eot, the end-of-text token's id")
 
 
 class KVCache:
     """Pass one to successive calls of a GPT, each with only the new tokens. It grows as needed."""
 
     def __init__(self) -> None:
-        self.length = 0
-        self._stores: dict[nn.Module, Tensor] = {}
+        self.length = 0  # tokens so far
+        self.document_start: Tensor | None = None  # (B, 1), of the next token's document, under mask_documents
+        self.stores: dict[str, Tensor] = {}  # each (B, H_kv, at least length, D)
 
-    def _extend(self, layer: nn.Module, new: Tensor) -> Tensor:
-        """Append a layer's keys and values (2 or 3, B, H, T, D), and return all that it has."""
-        end = self.length + new.size(3)
-        store = self._stores.get(layer, new[:, :, :, :0])
-        if store.size(3) < end:
-            store = self._stores[layer] = F.pad(store, (0, 0, 0, 2 * end - store.size(3)))
-        store[:, :, :, self.length : end] = new
-        return store[:, :, :, :end]
+    def update(self, name: str, start: int, new: Tensor) -> Tensor:
+        """Write one layer's new keys or values (B, H_kv, T, D) at `start`, and return all of them so far."""
+        end = start + new.size(2)
+        store = self.stores.get(name, new[:, :, :0])
+        if store.size(2) < end:
+            store = self.stores[name] = F.pad(store, (0, 0, 0, 2 * end - store.size(2)))
+        store[:, :, start:end] = new
+        return store[:, :, :end]
+
+    def check_batch(self, batch_size: int) -> None:
+        held = next((len(store) for store in self.stores.values()), batch_size)
+        require(held == batch_size, f"this cache holds a batch size of {held}, not {batch_size}; use a new KVCache")
 
 
-def rope(x: Tensor, start: int) -> Tensor:
-    """Turn the pairs (i, i + D/2) of x (B, H, T, D) by angles that grow with the token's index."""
-    T, D = x.shape[2:]
-    rate = 10000.0 ** (torch.arange(0, D, 2, device=x.device) / -D)
-    angle = torch.arange(start, start + T, device=x.device)[:, None] * rate  # (T, D/2), in float32
-    cos, sin, (a, b) = angle.cos(), angle.sin(), x.chunk(2, -1)
+class Layout(NamedTuple):
+    """Where the T tokens of one call stand. It is worked out once, and every layer reads it."""
+
+    start: int  # tokens before them
+    positions: Tensor  # (B or 1, T), each one's index in its own document
+    first_key: Tensor | None  # (B, T), the oldest token that each one sees; None: all
+    correction: Tensor | None  # (B or 1, 1, T, rows of the table), the length correction
+    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, each (B or 1, 1, T, D / 2)
+    document_start: Tensor | None  # (B, 1), of the token that comes next
+
+
+def lay_out(idx: Tensor, config: GPTConfig, cache: KVCache | None, first_key: Tensor | None) -> Layout:
+    B, T = idx.shape
+    start = 0 if cache is None else cache.length
+    index = torch.arange(start, start + T, device=idx.device)[None]  # (1, T)
+
+    # Positions restart after left padding, whose tokens see only themselves, and after a document's end.
+    if first_key is not None:
+        first_key = first_key.minimum(index)
+    document_start = None if cache is None else cache.document_start
+    if config.mask_documents:
+        earlier = index.new_zeros(B, 1) if document_start is None else document_start
+        starts = torch.cat([earlier, (idx == config.eot) * (index + 1)], 1).cummax(1).values  # (B, T + 1)
+        first_key = starts[:, :-1] if first_key is None else first_key.maximum(starts[:, :-1])
+        document_start = starts[:, -1:]
+    positions = index if first_key is None else index - first_key
+
+    keys_seen = positions + 1
+    if config.window and start + T > config.window:
+        keys_seen = keys_seen.clamp(max=config.window)
+        first_key = (index + 1 - keys_seen).expand(B, T)
+
+    correction, train_length = None, config.train_length or config.block_size
+    if config.length_correction and start + T > train_length:
+        rows = config.npos if "cope" in config.pos else config.rel_max + 1
+        correction = cope.length_correction(keys_seen, train_length, rows)
+    rotation = rope_rotation(positions, config) if "rope" in config.pos else None
+    return Layout(start, positions, first_key, correction, rotation, document_start)
+
+
+# The baseline encodings. Absolute positions are one line of GPT.hidden.
+
+
+def rope_rotation(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]:
+    D, factor = config.head_size, config.rope_factor
+    pair = torch.arange(D // 2, dtype=torch.float32, device=positions.device)  # half precision is far too coarse
+    frequency, gain = config.rope_theta ** (2 * pair / -D), 1.0
+    if factor > 1:  # YaRN: slow the pairs that turned under once in training, and keep those that turned 32 times
+        length = config.train_length or config.block_size
+        kept, slowed = (D / 2 * math.log(length / (2 * math.pi * turns), config.rope_theta) for turns in (32, 1))
+        kept, slowed = max(math.floor(kept), 0), min(math.ceil(slowed), D - 1)
+        share = ((pair - kept) / max(slowed - kept, 1e-3)).clamp(0, 1)
+        frequency, gain = frequency.lerp(frequency / factor, share), 1 + 0.1 * math.log(factor)
+    angles = positions[:, None, :, None] * frequency
+    return gain * angles.cos(), gain * angles.sin()
+
+
+def rope(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    """Turn the pairs of channels (i, i + D / 2) of x (B, H, T, D)."""
+    cos, sin = rotation
+    a, b = x.chunk(2, -1)
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
-class _Attention(nn.Module):
-    def __init__(self, config: GPTConfig, cope: CoPE | None) -> None:
-        super().__init__()
-        self.config, self.cope, C = config, cope, config.n_embd
-        self.gate = config.cope_gate if cope else "keys"
-        self.c_attn = nn.Linear(C, (4 if self.gate == "separate" else 3) * C, bias=config.bias)
-        self.c_proj = nn.Linear(C, C, bias=config.bias)
-        if "rel" in config.pos:
-            self.rel_emb = nn.Parameter(torch.zeros(config.rel_max + 1, C // config.n_head))
+def relative_bias(q: Tensor, rel_emb: Tensor, Tk: int, correction: Tensor | None) -> Tensor:
+    """A learnt vector for each distance, up to a cap. Returns (B, H, T, Tk)."""
+    (B, H, T, _), cap = q.shape, len(rel_emb) - 1
+    z = q @ rel_emb.T  # (B, H, T, cap + 1)
+    if correction is not None:
+        z = z + correction.to(z.dtype)
+    return z.gather(3, cope.distances(T, Tk, q.device).clamp(0, cap).expand(B, H, T, Tk))
 
-    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
-        (B, T, C), H, pos = x.shape, self.config.n_head, self.config.pos
-        start = cache.length if cache else 0
-        q, k, v, *gate = (t.view(B, T, H, -1).transpose(1, 2) for t in self.c_attn(x).split(C, 2))  # (B, H, T, D)
-        if self.gate == "values":
-            gate = [v]
+
+def alibi_bias(q: Tensor, Tk: int) -> Tensor:
+    """Each head's logit falls with the distance, by a fixed slope. Returns (1, H, T, Tk)."""
+    _, H, T, _ = q.shape
+    return (-cope.alibi_slopes(H, q.device) * cope.distances(T, Tk, q.device)).to(q.dtype)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, first_key: Tensor | None) -> Tensor:
+    T, Tk, grouped = q.size(2), k.size(2), bool(q.size(1) != k.size(1))
+    if bias is None and first_key is None and T in (1, Tk):  # flash attention needs no mask for these
+        return F.scaled_dot_product_attention(q, k, v, is_causal=bool(T > 1), enable_gqa=grouped)
+    mask = cope.visible_keys(T, Tk, first_key, q.device)
+    if bias is not None:
+        mask = torch.where(mask, bias, -math.inf)
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=grouped)
+
+
+# The layers
+
+
+class Attention(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int, counter: cope.CoPE | None) -> None:
+        super().__init__()
+        self.config, self.layer = config, layer
+        self.cope = counter  # None if this layer does not count
+        self.gate = config.cope_gate if counter else "keys"
+        n_kv_head = config.n_kv_head or config.n_head
+        self.heads = [config.n_head, n_kv_head, n_kv_head]  # of q, k and v
+        if self.gate == "separate":
+            self.heads.append(n_kv_head)
+        self.c_attn = nn.Linear(config.n_embd, sum(self.heads) * config.head_size, bias=config.bias)
+        self.c_proj = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
+        if "rel" in config.pos:
+            self.rel_emb = nn.Parameter(torch.zeros(config.rel_max + 1, config.head_size))
+
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        config, (B, T, C) = self.config, x.shape
+
+        # Queries (B, H, T, D), and keys and values (B, H_kv, T, D)
+        parts = self.c_attn(x).view(B, T, sum(self.heads), config.head_size).split(self.heads, 2)
+        q, k, v = (part.transpose(1, 2) for part in parts[:3])
+        k_gate = None  # the gates read k
+        if self.gate == "separate":
+            k_gate = parts[3].transpose(1, 2)
+        elif self.gate == "values":
+            k_gate = v
+
         plain_q = q
-        if "rope" in pos:
-            q, k, *gate = (rope(t, start) for t in (q, k, *gate))
-        if cache:
-            k, v, *gate = cache._extend(self, torch.stack([k, v, *gate]))
+        if layout.rotation is not None:
+            q, k = rope(q, layout.rotation), rope(k, layout.rotation)
+            if k_gate is not None:
+                k_gate = rope(k_gate, layout.rotation)
+
+        # Earlier tokens join the keys and values: (B, H_kv, Tk, D)
+        if cache is not None:
+            k = cache.update(f"k {self.layer}", layout.start, k)
+            v = cache.update(f"v {self.layer}", layout.start, v)
+            if k_gate is not None:
+                k_gate = cache.update(f"k_gate {self.layer}", layout.start, k_gate)
 
         bias = None
-        if "rel" in pos or pos == "alibi" or (start and not self.cope):
-            index = torch.arange(start + T, device=x.device)
-            distance = index[start:, None] - index  # (T, Tk)
-            bias = q.new_zeros(1, 1, 1, 1)
-            if "rel" in pos:
-                bias = (q @ self.rel_emb.T).gather(3, distance.clamp(0, self.config.rel_max).expand(B, H, -1, -1))
-            if pos == "alibi":
-                bias = (-alibi_slopes(H, x.device) * distance)[None].to(q.dtype)
-            bias = torch.where(distance < 0, -math.inf, bias)
+        if "rel" in config.pos:
+            correction = layout.correction if config.pos == "rel" else None  # beside CoPE, that one takes it
+            bias = relative_bias(q, self.rel_emb, k.size(2), correction)
+        elif config.pos == "alibi":
+            bias = alibi_bias(q, k.size(2))
 
-        if self.cope:
-            y = self.cope(q, k, v, gate[0] if gate else None, plain_q, bias, self.config.attn)
+        if self.cope is None:
+            y = plain_attention(q, k, v, bias, layout.first_key)
         else:
-            y = F.scaled_dot_product_attention(q, k, v, attn_mask=bias, is_causal=bias is None)
+            scale, reach = config.head_size**-0.5, config.cope_reach or None
+            inputs = cope.Inputs(q, k, v, k_gate, None, None, layout.first_key, scale, reach)
+            if layout.correction is not None:
+                inputs = cope.with_z(inputs, layout.correction)
+            y = self.cope(inputs, plain_q, bias, config.attn)
         return self.c_proj(y.transpose(1, 2).reshape(B, T, C))
 
 
-class _MLP(nn.Module):
+class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
-        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+        self.kind, width = config.mlp, config.mlp_width or 4 * config.n_embd
+        if self.kind == "swiglu":
+            width = config.mlp_width or 64 * math.ceil(width * 2 / 3 / 64)  # three matrices, as many weights
+            self.c_gate = nn.Linear(config.n_embd, width, bias=config.bias)
+        self.c_fc = nn.Linear(config.n_embd, width, bias=config.bias)
+        self.c_proj = nn.Linear(width, config.n_embd, bias=config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(F.gelu(self.c_fc(x), approximate="tanh"))
+        hidden = self.c_fc(x)
+        if self.kind == "gelu":
+            hidden = F.gelu(hidden, approximate="tanh")
+        elif self.kind == "gelu_exact":
+            hidden = F.gelu(hidden)
+        elif self.kind == "swiglu":
+            hidden = F.silu(self.c_gate(x)) * hidden
+        elif self.kind == "relu2":
+            hidden = F.relu(hidden).square()
+        else:
+            raise ValueError(f"mlp={self.kind} has no branch in model.py")
+        return self.c_proj(hidden)
 
 
-class _Block(nn.Module):
-    def __init__(self, config: GPTConfig, cope: CoPE | None) -> None:
+def make_norm(config: GPTConfig) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(config.n_embd, eps=config.norm_eps)
+    return nn.LayerNorm(config.n_embd, eps=config.norm_eps, bias=config.bias)
+
+
+class Block(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int, counter: cope.CoPE | None) -> None:
         super().__init__()
-        self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
-        self.attn = _Attention(config, cope)
-        self.ln_2 = nn.LayerNorm(config.n_embd, bias=config.bias)
-        self.mlp = _MLP(config)
+        self.ln_1 = make_norm(config)
+        self.attn = Attention(config, layer, counter)
+        self.ln_2 = make_norm(config)
+        self.mlp = MLP(config)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, cache: KVCache | None) -> Tensor:
-        x = x + self.drop(self.attn(self.ln_1(x), cache))
+    def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
+        x = x + self.drop(self.attn(self.ln_1(x), layout, cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
 class GPT(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.config = c = config
-        self.wte = nn.Embedding(c.vocab_size, c.n_embd)  # the output layer too
-        self.wpe = nn.Embedding(c.block_size, c.n_embd) if "abs" in c.pos else None
-        self.drop = nn.Dropout(c.dropout)
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.n_embd)
+        self.wpe = nn.Embedding(config.block_size, config.n_embd) if "abs" in config.pos else None
+        self.drop = nn.Dropout(config.dropout)
         self.h = nn.ModuleList()
-        cope = None
-        for layer in range(c.n_layer):
-            counts = "cope" in c.pos and layer % c.cope_every == 0
-            if counts and not (cope and c.cope_shared):
-                cope = CoPE(c.n_embd // c.n_head, c.npos, c.cope_kind, c.cope_scaled)
-            self.h.append(_Block(c, cope if counts else None))
-        self.ln_f = nn.LayerNorm(c.n_embd, bias=c.bias)
+        counter = None
+        for layer in range(config.n_layer):
+            counts = "cope" in config.pos and layer % config.cope_every == 0
+            if counts and (counter is None or not config.cope_shared):
+                counter = cope.KINDS[config.cope_kind](config.npos, config.head_size, config.cope_scaled)
+            self.h.append(Block(config, layer, counter if counts else None))
+        self.ln_f = make_norm(config)
+        self.lm_head = None if config.tie_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
 
-        for name, module in self.named_modules():  # GPT-2's start: residual branches shrink with depth
+        # GPT-2's initial weights: the residual branches shrink with depth.
+        for name, module in self.named_modules():
             if isinstance(module, nn.Linear | nn.Embedding):
-                depth = 2 * c.n_layer if name.endswith("c_proj") else 1
-                nn.init.normal_(module.weight, std=c.init_std / math.sqrt(depth))
-            if isinstance(module, nn.Linear) and c.bias:
+                depth = 2 * config.n_layer if name.endswith("c_proj") else 1
+                nn.init.normal_(module.weight, std=config.init_std / math.sqrt(depth))
+            if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
+    @property
+    def head_weight(self) -> Tensor:
+        return self.wte.weight if self.lm_head is None else self.lm_head.weight
+
     def forward(
-        self, idx: Tensor, targets: Tensor | None = None, cache: KVCache | None = None
+        self,
+        idx: Tensor,
+        targets: Tensor | None = None,
+        cache: KVCache | None = None,
+        *,
+        first_key: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """Logits (B, T, vocab_size) for idx (B, T), and the mean loss over the targets that are not -1."""
-        start = cache.length if cache else 0
-        end = start + idx.size(1)
-        x = self.wte(idx)  # (B, T, C)
+        logits = F.linear(self.hidden(idx, cache, first_key), self.head_weight)
+        if targets is None:
+            return logits, None
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+        return logits, loss.masked_fill((targets == -1).all(), 0)
+
+    def loss(self, idx: Tensor, targets: Tensor, cache: KVCache | None = None) -> Tensor:
+        """The loss alone, as training needs it. Only a few tokens' logits exist at a time."""
+        n_tokens = self.config.n_tokens or self.config.vocab_size
+        return head_loss(self.hidden(idx, cache).flatten(0, 1), self.head_weight, targets.flatten(), n_tokens)
+
+    def hidden(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
+        """What the output layer reads, (B, T, C). first_key (B, 1) is the length of each row's left padding."""
+        if cache is not None:
+            cache.check_batch(len(idx))
+        layout = lay_out(idx, self.config, cache, first_key)
+        end = layout.start + idx.size(1)
+
+        x = self.wte(idx)
         if self.wpe is not None:
             if end > self.config.block_size:
                 raise ValueError(f"pos={self.config.pos} takes {self.config.block_size} tokens at most, not {end}")
-            x = x + self.wpe.weight[start:end]
+            x = x + self.wpe(layout.positions)
         x = self.drop(x)
         for block in self.h:
-            if self.config.recompute and self.training and not cache:
-                x = checkpoint(block, x, None, use_reentrant=False)
+            if self.config.recompute and self.training:
+                x = checkpoint(block, x, layout, cache, use_reentrant=False)
             else:
-                x = block(x, cache)
-        if cache:
-            cache.length = end
-        logits = F.linear(self.ln_f(x), self.wte.weight)
-        if targets is None:
-            return logits, None
-        return logits, F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
+                x = block(x, layout, cache)
+        if cache is not None:
+            cache.length, cache.document_start = end, layout.document_start
+        return self.ln_f(x)
+
+    # Inference
+
+    def read(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
+        """`hidden` for a text of any length. Where attention needs a T × T tensor, it goes a few rows at a time."""
+        config, (B, T) = self.config, idx.shape
+        masked = first_key is not None or config.mask_documents or bool(config.window)
+        every_layer_counts = "cope" in config.pos and config.cope_every == 1
+        biased = "rel" in config.pos or config.pos == "alibi" or config.needs_reference or config.attn == "reference"
+        pairs = 2**18 if config.cope_kind == "mlp" else 2**23  # of a query and a key, at once
+        rows = max(1, pairs // (B * config.n_head * (T if cache is None else cache.length + T)))
+        if rows >= T or not (biased or (masked and not every_layer_counts)):
+            return self.hidden(idx, cache, first_key)
+        cache = cache or KVCache()
+        return torch.cat([self.hidden(part, cache, first_key) for part in idx.split(rows, 1)], 1)
+
+    @torch.no_grad()
+    def stream(
+        self, idx: Tensor, temperature: float = 1.0, top_k: int | None = None, first_key: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """Draw each row's next token (B, 1), without end. A temperature of 0 takes the likeliest."""
+        require(idx.ndim == 2 and idx.numel(), f"idx must have shape (B, T) and hold a token, not {tuple(idx.shape)}")
+        require(temperature >= 0, f"temperature must not be negative, and is {temperature}")
+        require((top_k or 0) >= 0, f"top_k must not be negative, and is {top_k}")
+        n_tokens = self.config.n_tokens or self.config.vocab_size  # padding ids are never drawn
+        top_k = 1 if temperature == 0 else min(top_k or n_tokens, n_tokens)
+        cache = KVCache()
+        while True:
+            excess = idx.size(1) - self.config.block_size
+            if self.wpe is not None and excess > 0:  # absolute positions shift, so the cache is of no use
+                idx, cache = idx[:, excess:], KVCache()
+                first_key = None if first_key is None else (first_key - excess).clamp(min=0)
+            # Not cuDNN, which plans anew for each length.
+            with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                last = self.read(idx[:, cache.length :], cache, first_key)[:, -1]  # (B, C)
+            logits, candidates = F.linear(last, self.head_weight)[:, :n_tokens].float().topk(top_k)
+            weights = ((logits - logits[:, :1]) / max(temperature, 1e-30)).exp()
+            token = candidates.gather(1, torch.multinomial(weights, 1))
+            idx = torch.cat([idx, token], 1)
+            yield token
+
+    def generate(self, idx: Tensor, max_new_tokens: int, temperature: float = 1.0, top_k: int | None = None) -> Tensor:
+        """idx (B, T) with so many new tokens after it. Call `eval()` first on a model that has dropout."""
+        require(max_new_tokens >= 0, f"max_new_tokens must not be negative, and is {max_new_tokens}")
+        return torch.cat([idx, *itertools.islice(self.stream(idx, temperature, top_k), max_new_tokens)], 1)
+
+
+def _check_options(options: ModelOptions) -> None:
+    checks.known_choices(options)
+    checks.at_least(options, 1, "block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
+    checks.at_least(options, 1, "npos", "cope_every", "rel_max", "rope_factor", "train_length")
+    checks.at_least(options, 0, "cope_reach", "window")
+    checks.below_one(options, "dropout", "init_std")
+    require(options.norm_eps > 0, f"norm_eps must be above 0, not {options.norm_eps}")
+    require(options.rope_theta > 1, f"rope_theta must be above 1, not {options.rope_theta}")
+    n_embd, n_head, n_kv_head = options.n_embd, options.n_head, options.n_kv_head or options.n_head
+    require(n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
+    require(n_head % n_kv_head == 0, f"n_head={n_head} must be a multiple of n_kv_head={n_kv_head}")
+    if "rope" in options.pos:
+        require(options.head_size % 2 == 0, f"pos={options.pos} needs an even n_embd / n_head, not {options.head_size}")
+    if options.needs_reference and options.attn in ("triton", "eager"):
+        raise ValueError(f"attn={options.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")

@@ -14,7 +14,7 @@ from nanocope.configurator import configure
 from nanocope.data.tasks import TASKS, TaskOptions
 from nanocope.data.tokenization import Tokenizer, from_spec
 from nanocope.sample import read_prompt
-from nanocope.training import checkpoint
+from nanocope.training import loading
 
 __all__: list[str] = []
 _DRAWN = 8  # heads in a picture; the page and the summary have them all
@@ -60,8 +60,8 @@ def _chosen(key: str, asked: list[int], present: range) -> list[int]:
 
 
 def _look(cfg: _PlotConfig) -> None:
-    state = checkpoint.load_trained(cfg.out_dir, cfg.init_from)
-    model, tokenizer = checkpoint.restore(state, torch.device("cpu")), from_spec(state["tokenizer"])
+    state = loading.load_trained(cfg.out_dir, cfg.init_from)
+    model, tokenizer = loading.restore(state, torch.device("cpu")), from_spec(state["tokenizer"])
     c = model.config
     require("cope" in c.pos, f"this model has no CoPE (pos={c.pos}), so it counts nothing; train with --pos=cope")
     layers = _chosen("layers", cfg.layers, range(0, c.n_layer, c.cope_every))

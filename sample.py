@@ -12,7 +12,7 @@ from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import configure
 from nanocope.data.tokenization import Tokenizer, from_spec
 from nanocope.model import GPT, KVCache
-from nanocope.training import checkpoint
+from nanocope.training import loading
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 __all__: list[str] = []
@@ -79,8 +79,8 @@ def _stream(model: GPT, tokenizer: Tokenizer, text: str, cfg: _SampleConfig) -> 
 def main(argv: list[str]) -> None:
     cfg = configure(_SampleConfig, argv)
     rt, text = Runtime(cfg), read_prompt(cfg.start)
-    state = checkpoint.load_trained(cfg.out_dir, cfg.init_from)
-    model, tokenizer = checkpoint.restore(state, rt.device, cfg.attn), from_spec(state["tokenizer"])
+    state = loading.load_trained(cfg.out_dir, cfg.init_from)
+    model, tokenizer = loading.restore(state, rt.device, attn=cfg.attn), from_spec(state["tokenizer"])
     del state
     if cfg.compile:
         model.compile(dynamic=True)

@@ -1,4 +1,4 @@
-"""Train a GPT with CoPE: the settings, the set-up and the whole loop, in that order.
+"""Train a GPT with CoPE: the options, the parts of a step, and then the whole loop.
 
 python train.py                                  a demo that needs no data, network or GPU
 python train.py config/shakespeare_char.py       a recipe; add --key=value to change it
@@ -8,299 +8,332 @@ torchrun --standalone --nproc_per_node=8 train.py config/train_gpt2.py
 import math
 import signal
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, fields
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
 import torch._functorch.config
+from torch import Tensor
 from torch._dynamo.exc import ShortenTraceback as CompilerError
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from nanocope import sample
+from nanocope.analysis.probe import gate_figures
+from nanocope.cli import checks
 from nanocope.cli.errors import UserError, require, run
-from nanocope.configurator import configure
-from nanocope.data.loader import Dataset, stable_hash
+from nanocope.configurator import PathText, configure
+from nanocope.data.loader import stable_hash
+from nanocope.data.mixture import Mixture
 from nanocope.data.tasks import Task, TaskOptions
-from nanocope.model import GPT, GPTConfig, ModelOptions
-from nanocope.training import checkpoint, logs, starting
+from nanocope.model import GPT, ModelOptions
+from nanocope.training import demo
+from nanocope.training.feeding import fingerprint, first_window, open_data
 from nanocope.training.muon import Muon
-from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
-from nanocope.training.scoring import Batch, open_data, task_report, validate
+from nanocope.training.parallel import Loss, check_ranks
+from nanocope.training.recorder import announce, recording
+from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory, stop_signals
+from nanocope.training.scoring import task_report, validate
+from nanocope.training.start import Start, resolve
+from nanocope.training.state import RunState, build_model
 
-__all__: list[str] = []
-_DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
+DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
 
 
 @dataclass(kw_only=True)
 class TrainConfig(DeviceOptions, TaskOptions, ModelOptions):
     """python train.py [config/x.py ...] [--key=value ...]"""
 
-    out_dir: str = "out"  # for ckpt.pt, best.pt and log.jsonl
-    init_from: str = "scratch"  # or resume, auto (resume if possible), a checkpoint's path, or gpt2[-medium...]
+    # Where from, and where to
+    out_dir: PathText = "out"  # for ckpt.pt, best.pt and log.jsonl
+    init_from: PathText = "scratch"  # or resume, auto (resume if possible), a checkpoint's path, gpt2, hf:NAME
+    from_step: int | None = None  # with resume: go back to the state that keep_interval kept; auto: the latest
     overwrite: bool = False  # start anew in an out_dir that holds a run
-    dataset: str = "openwebtext"  # a folder of prepared data, or the NAME of data/NAME
-    seed: int = 1337  # decides the first weights, the order of the data, and dropout
+    dataset: PathText = "openwebtext"  # a folder of prepared data, the NAME of data/NAME, or code:3,text:1
+    seed: int = 1337  # decides the initial weights, the order of the data, and dropout
 
+    # A step
     batch_size: int = 12  # windows in a micro-batch
     gradient_accumulation_steps: int = 40  # micro-batches in a step, over all ranks
-    max_iters: int = 600000  # updates to make
-    optimizer: Literal["adamw", "muon"] = "adamw"  # or muon: on the blocks' matrices, with AdamW on the rest
-    learning_rate: float = 6e-4  # its peak
+    sequence_parallel: int = 1  # ranks that share each window
+    optimizer: str = "adamw"  # or muon: on the blocks' matrices, with AdamW on the rest
     weight_decay: float = 0.1  # on matrices only
     beta1: float = 0.9  # AdamW's memory of the gradient
     beta2: float = 0.95  # and of its square
     grad_clip: float = 1.0  # the largest gradient norm; 0: no limit
+
+    # The schedule
+    max_iters: int = 600000  # updates to make
+    learning_rate: float = 6e-4  # its peak
     decay_lr: bool = True  # follow the schedule; False holds learning_rate throughout
     schedule: Literal["cosine", "linear"] = "cosine"  # the shape of the decay: cosine or linear
-    warmup_iters: int = 2000  # the rate rises for so many steps,
+    warmup_iters: int = 2000  # the learning rate rises for so many steps,
     flat_fraction: float = 0.0  # stays flat until this share of lr_decay_iters,
     lr_decay_iters: int = 600000  # and falls until this step,
-    min_lr: float = 6e-5  # to this rate
+    min_lr: float = 6e-5  # to this value
 
+    # Evaluating, saving and logging
     eval_interval: int = 2000  # steps between evaluations, each followed by a save
     eval_iters: int = 200  # micro-batches in an evaluation
     eval_only: bool = False  # evaluate once, and write nothing
     always_save_checkpoint: bool = True  # False makes sample.py and eval.py read best.pt
+    keep_interval: int = 0  # also keep the whole state every so many steps, as step-N.pt; 0: never
     log_interval: int = 1  # steps between logged losses
     wandb_log: bool = False  # also log to Weights & Biases
     wandb_project: str = "owt"  # its project
     wandb_run_name: str = "gpt2"  # and the run's name there
 
-    compile: bool | None = None  # use torch.compile; auto: on a GPU that it supports
+    compile: bool | None = None  # use torch.compile; auto: on a GPU that it supports, without sequence_parallel
     backend: str = "auto"  # for torchrun: nccl on GPUs, gloo on CPUs
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.at_least(1, "batch_size", "gradient_accumulation_steps", "task_size")
-        self.at_least(1, "eval_interval", "eval_iters", "log_interval")
-        self.at_least(0, "max_iters", "warmup_iters", "lr_decay_iters", "task_ramp", "task_pass")
-        self.at_least(0, "learning_rate", "min_lr", "weight_decay", "grad_clip")
-        self.below_one("beta1", "beta2", "flat_fraction")
+        checks.at_least(self, 1, "batch_size", "gradient_accumulation_steps", "sequence_parallel", "task_size")
+        checks.at_least(self, 1, "eval_interval", "eval_iters", "log_interval")
+        checks.at_least(self, 0, "max_iters", "warmup_iters", "lr_decay_iters", "keep_interval")
+        checks.at_least(self, 0, "learning_rate", "min_lr", "weight_decay", "grad_clip", "task_ramp", "task_pass")
+        checks.below_one(self, "beta1", "beta2", "flat_fraction")
 
 
-def _learning_rate(cfg: TrainConfig, step: int) -> float:
-    """The rate of the update that follows `step` earlier ones."""
+def lr_multiplier(cfg: TrainConfig, step: int) -> float:
+    """The share of its peak learning rate that each group has after `step` updates."""
     if not cfg.decay_lr:
-        return cfg.learning_rate
+        return 1.0
     if step < cfg.warmup_iters:
-        return cfg.learning_rate * (step + 1) / (cfg.warmup_iters + 1)
+        return (step + 1) / (cfg.warmup_iters + 1)
+    floor = cfg.min_lr / cfg.learning_rate if cfg.learning_rate else 0.0
     if step >= cfg.lr_decay_iters:
-        return cfg.min_lr
-    start = max(cfg.warmup_iters, cfg.flat_fraction * cfg.lr_decay_iters)
-    done = max(0, step - start) / (cfg.lr_decay_iters - start)
+        return floor
+    decay_start = max(cfg.warmup_iters, cfg.flat_fraction * cfg.lr_decay_iters)
+    done = max(0, step - decay_start) / (cfg.lr_decay_iters - decay_start)
     left = 1 - done if cfg.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return cfg.min_lr + left * (cfg.learning_rate - cfg.min_lr)
+    return floor + left * (1 - floor)
 
 
-def _optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]:
-    linear = [m.weight for m in model.modules() if isinstance(m, torch.nn.Linear) and cfg.optimizer == "muon"]
-    rest = [p for p in model.parameters() if all(p is not weight for weight in linear)]
-    groups = [
-        {"params": [p for p in rest if p.ndim >= 2], "weight_decay": cfg.weight_decay},
-        {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+def take(parameters: dict[str, Tensor], wanted: Callable[[str, Tensor], bool]) -> list[Tensor]:
+    """Remove the wanted parameters and return them, so that each lands in one group."""
+    return [parameters.pop(name) for name, p in list(parameters.items()) if wanted(name, p)]
+
+
+def parameter_groups(parameters: dict[str, Tensor], cfg: TrainConfig) -> list[dict[str, Any]]:
+    """A group may have its own "lr", which is its peak."""
+    return [
+        {"params": take(parameters, lambda name, p: p.ndim >= 2), "weight_decay": cfg.weight_decay},
+        {"params": list(parameters.values()), "weight_decay": 0.0},  # norms and biases
     ]
-    adamw = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), fused=rest[0].device.type in ("cuda", "cpu"))
-    return [adamw, Muon(linear, cfg.weight_decay)] if linear else [adamw]
 
 
-def _batch(data: Dataset | Task, cfg: TrainConfig, step: int, micro: int) -> Batch:
-    """Inputs and targets (B, T), whichever rank asks."""
-    first = (step * cfg.gradient_accumulation_steps + micro) * cfg.batch_size
-    if isinstance(data, Task):
-        grown = min(1, (step + 1) / (cfg.task_ramp + 1)) ** 2  # short examples are cheap, so linger there
-        return data.batch("train", cfg.seed, range(first, first + cfg.batch_size), grown)
-    windows = data.train.windows(cfg.block_size, cfg.seed, first, cfg.batch_size)
-    return windows[:, :-1], windows[:, 1:]
+def make_optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]:
+    parameters: dict[str, Tensor] = dict(model.named_parameters())
+    fused = model.head_weight.device.type in ("cuda", "cpu")
+    adamw: dict[str, Any] = dict(lr=cfg.learning_rate, betas=(cfg.beta1, cfg.beta2), fused=fused)
+    optimizers: list[torch.optim.Optimizer]
+    if cfg.optimizer == "adamw":
+        optimizers = [torch.optim.AdamW(parameter_groups(parameters, cfg), **adamw)]
+    elif cfg.optimizer == "muon":
+        matrices = take(parameters, lambda name, p: name.startswith("h.") and name.endswith(".weight") and p.ndim == 2)
+        muon = Muon(matrices, cfg.learning_rate, cfg.weight_decay)
+        optimizers = [torch.optim.AdamW(parameter_groups(parameters, cfg), **adamw), muon]
+    else:
+        raise UserError(f"optimizer must be adamw, muon or a new branch of make_optimizers, not {cfg.optimizer!r}")
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["peak_lr"] = group["lr"]
+    return optimizers
 
 
-@contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Collect SIGTERM, Ctrl-C and a lost terminal, so that the loop can stop between two steps."""
-    caught: list[int] = []
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP") if hasattr(signal, name)]
-    heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]  # nohup
-    before = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in heeded}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def wrap_loss(model: GPT, cfg: TrainConfig, rt: Runtime) -> Any:
+    """A module from inputs and targets to the loss, under DDP and torch.compile where they apply."""
+    if rt.cuda:
+        torch.set_float32_matmul_precision("high")  # TF32, as in nanoGPT
+    torch._functorch.config.backward_pass_autocast = "off"  # backward runs outside autocast; tell the compiler
+    loss: Any = Loss(model, cfg.sequence_parallel)
+    if rt.world > 1:
+        loss = DDP(loss, device_ids=[rt.device] if rt.cuda else None)
+    return torch.compile(loss) if compiles(cfg, rt) else loss
 
 
-def _train(cfg: TrainConfig, rt: Runtime, start: starting.Start, stack: ExitStack) -> None:
-    out_dir, accumulation, state = Path(cfg.out_dir), cfg.gradient_accumulation_steps, start.state
-    starting.check_ranks(rt, accumulation, state)
-    say = print if rt.rank == 0 else lambda *_, **__: None
+def compiles(cfg: TrainConfig, rt: Runtime) -> bool:
+    if cfg.compile is None:
+        return rt.should_compile and cfg.sequence_parallel == 1
+    return cfg.compile
 
-    # Data and model
-    data = open_data(cfg, cfg.dataset, state)
+
+def micro_batches(
+    data: Mixture | Task, state: RunState, cfg: TrainConfig, rt: Runtime
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """This rank's inputs and targets (B, T) for the next step. They depend on the seed, not on the ranks."""
+    replica, part = divmod(rt.rank, cfg.sequence_parallel)
+    for micro in range(replica, cfg.gradient_accumulation_steps, rt.world // cfg.sequence_parallel):
+        first = state.windows + micro * cfg.batch_size
+        if isinstance(data, Task):
+            grown = min(1, (state.step + 1) / (cfg.task_ramp + 1)) ** 2  # short examples are cheap, so linger there
+            x, y = data.batch("train", cfg.seed, range(first, first + cfg.batch_size), grown)
+        else:
+            windows = data.windows(cfg.block_size, cfg.seed, first, cfg.batch_size)  # (B, T + 1)
+            x, y = windows[:, :-1], windows[:, 1:]
+        if cfg.dropout:  # like the batch, a function of the step: there is no random state to save
+            torch.manual_seed(stable_hash(f"{cfg.seed} {state.step} {micro}") ^ part)
+        yield rt.to_device(x), rt.to_device(y)
+
+
+def train_step(
+    loss_of: Any,
+    batches: Iterable[tuple[Tensor, Tensor]],
+    state: RunState,
+    cfg: TrainConfig,
+    rt: Runtime,
+    signals: Sequence[int] = (),
+) -> tuple[dict[str, float], bool]:
+    """One update. Returns its figures for the log, and whether any rank has had a signal to stop."""
+    started, scaler = time.perf_counter(), state.scaler
+    replicas = rt.world // cfg.sequence_parallel
+    own_batches = cfg.gradient_accumulation_steps // replicas
+
+    # Forward and backward. DDP averages the gradients over the ranks, after the last micro-batch only.
+    own_loss, own_tokens = torch.zeros((), device=rt.device), 0
+    for number, (x, y) in enumerate(batches, 1):
+        with loss_of.no_sync() if rt.world > 1 and number < own_batches else nullcontext():
+            with rt.autocast():
+                micro_loss = loss_of(x, y) / own_batches
+            scaler.scale(micro_loss).backward()
+        own_loss += micro_loss.detach()
+        own_tokens += x.numel() // cfg.sequence_parallel
+
+    # Clip the gradients, and meet the other ranks. This is the step's one wait for the device.
+    for optimizer in state.optimizers:
+        scaler.unscale_(optimizer)
+    own_norm = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
+    loss, grad_norm, tokens, stops = rt.sum(own_loss / rt.world, own_norm / rt.world, own_tokens, len(signals))
+    overflow = not math.isfinite(grad_norm) and scaler.get_scale() > 1  # routine in float16: skip the update
+    require(math.isfinite(loss), DIVERGED.format("loss", state.step + 1))
+    require(math.isfinite(grad_norm) or overflow, DIVERGED.format("gradient", state.step + 1))
+
+    # Update the weights.
+    multiplier = lr_multiplier(cfg, state.step)
+    for optimizer in state.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * multiplier
+        if not overflow:
+            optimizer.step()
+    scaler.update()
+    state.model.zero_grad()
+    state.step += 1
+    state.windows += cfg.gradient_accumulation_steps * cfg.batch_size
+
+    figures = {"loss": loss, "lr": cfg.learning_rate * multiplier, "grad_norm": grad_norm}
+    figures["tokens_per_s"] = tokens / (time.perf_counter() - started)
+    return figures, stops > 0
+
+
+def evaluate(state: RunState, data: Mixture | Task, cfg: TrainConfig, rt: Runtime) -> dict[str, float]:
+    figures = validate(state.model, data, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
+    require(math.isfinite(figures["val_loss"]), DIVERGED.format("validation loss", state.step))
+    with rt.autocast():
+        return figures | gate_figures(state.model, rt.to_device(first_window(data, cfg.block_size)))
+
+
+def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
+    # The data
+    data = open_data(cfg, cfg.dataset, start.saved)
     if isinstance(data, Task):
         cfg.block_size = data.longest
     else:
         data.check(cfg.block_size)
-        cfg.dataset = str(data.folder.resolve())  # so that the run resumes from any folder
-    vocab_size = data.tokenizer.vocab_size
-    vocab_size += -vocab_size % 64 if vocab_size > 1024 else 0  # tensor cores like round sizes
-    torch.manual_seed(stable_hash(f"{cfg.seed}"))
-    model_keys = {f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}
-    model = GPT(GPTConfig(**model_keys, vocab_size=state.get("model_args", {}).get("vocab_size", vocab_size)))
-    if state:
-        starting.load_weights(model, state.pop("model"))
-    model.to(rt.device)
-    try:
-        path, reason = cfg.attention_path(rt.device, rt.dtype)
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    if rt.rank == 0 and not cfg.eval_only:
-        stack.enter_context(checkpoint.claim(out_dir, start.stamp))
+        cfg.dataset = data.absolute_name  # so that the run resumes from any folder
 
-    # Optimizers, and the state of a resumed run. Popping the loaded copies frees them.
-    optimizers = _optimizers(model, cfg)
+    # The model and its optimizers, new or from a checkpoint
+    torch.manual_seed(stable_hash(str(cfg.seed)))
+    model = build_model(cfg, data, start.saved).to(rt.device)
     scaler = torch.amp.GradScaler(rt.device.type, enabled=rt.dtype == torch.float16)
-    resumed = "optimizers" in state
-    progress: dict[str, Any] = {"iter_num": 0, "best_val_loss": math.inf, "log_size": 0, "id": uuid.uuid4().hex}
-    if resumed:
-        progress = {key: state[key] for key in progress}
-        for optimizer, moments in zip(optimizers, state.pop("optimizers"), strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})  # settings come from cfg
-        if state["scaler"]:
-            scaler.load_state_dict(state["scaler"])
-    step = progress["iter_num"]
+    state = RunState(model, make_optimizers(model, cfg), scaler, asdict(cfg), data.tokenizer.spec, fingerprint(data))
+    if start.resumed_from:
+        start.notes += state.resume(start.saved)
+    check_ranks(state, rt)
+    loss_of = wrap_loss(model, cfg, rt)
+    facts = announce(state, start.notes, compiles(cfg, rt), rt)
 
-    compiled = rt.should_compile if cfg.compile is None else cfg.compile
-    if rt.cuda:
-        torch.set_float32_matmul_precision("high")  # TF32, as in nanoGPT
-    torch._functorch.config.backward_pass_autocast = "off"  # backward runs outside autocast; tell the compiler
-    ddp = DDP(model, device_ids=[rt.device] if rt.cuda else None) if rt.world > 1 else None
-    forward = torch.compile(ddp or model) if compiled else ddp or model
-
-    facts: dict[str, Any] = logs.environment(rt.device) | {"ranks": rt.world, "attention": path, "id": progress["id"]}
-    say(f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, pos={cfg.pos}")
-    say(f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {rt.dtype}, compile={compiled}")
-    say(f"attention: {path} ({reason})")
-    say(f"tokens per step: {'up to ' * bool(cfg.task)}{accumulation * cfg.batch_size * cfg.block_size:,}")
-    say(f"steps: {step:,} to {cfg.max_iters:,}, on {cfg.task or cfg.dataset}, into {out_dir}", flush=True)
-
-    def evaluate() -> dict[str, float]:
-        record = validate(model, data, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
-        require(math.isfinite(record["val_loss"]), _DIVERGED.format("validation loss", step))
-        return record
-
-    def save(record: dict[str, float]) -> None:
-        assert log
-        best = {"model": model.state_dict(), "model_args": asdict(model.config), "iter_num": step}
-        best |= {"config": asdict(cfg), "tokenizer": data.tokenizer.spec}
-        latest = best | {"optimizers": [o.state_dict()["state"] for o in optimizers], "scaler": scaler.state_dict()}
-        progress["log_size"] = log.sync()
-        if record.get("val_loss", math.inf) < progress["best_val_loss"]:
-            if not (out_dir / "ckpt.pt").exists():  # a kill must not leave a run that cannot resume
-                checkpoint.save(out_dir / "ckpt.pt", progress | latest)
-            checkpoint.save(out_dir / "best.pt", best)
-            progress["best_val_loss"] = record["val_loss"]
-        checkpoint.save(out_dir / "ckpt.pt", progress | latest)
-
-    if cfg.eval_only or (resumed and step >= cfg.max_iters):
-        record = evaluate()
-        say(f"step {step}: val loss {record['val_loss']:.4f}")
-        if isinstance(data, Task):
-            say(task_report(model, data, record, rt))
+    # Nothing to train: evaluate, and write nothing.
+    if cfg.eval_only or (start.resumed_from and state.step >= cfg.max_iters):
+        evaluation = evaluate(state, data, cfg, rt)
+        rt.say(f"step {state.step}: val loss {evaluation['val_loss']:.4f}")
+        report_task(model, data, evaluation, rt)
         if not cfg.eval_only:
-            say("This run is complete. To extend it, raise max_iters and lr_decay_iters.")
+            rt.say("This run is complete. To extend it, raise max_iters and lr_decay_iters.")
         return
 
-    # The loop
-    record = {} if resumed else evaluate()
-    caught, stop, log = stack.enter_context(_signals()), 0.0, None
-    if rt.rank == 0:
-        if not resumed:
-            starting.clear(out_dir)
-        peak = logs.peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
-        speed_limit = peak and rt.world * peak / logs.flops_per_token(model)
-        log = logs.Log(asdict(cfg), facts, step, progress["log_size"], speed_limit)
-        stack.callback(log.close)
-        if record:
-            log.write(step, record)
-        if cfg.max_iters == 0:
-            save(record)
+    with recording(state, data, start, facts, rt) as recorder:
+        # A new run's starting point
+        evaluation = {}
+        if not start.resumed_from:
+            evaluation = evaluate(state, data, cfg, rt)
+            recorder.log({}, evaluation)
+            if cfg.max_iters == 0:
+                recorder.save(evaluation)
 
-    while step < cfg.max_iters and not stop:
-        started, total, seen = time.perf_counter(), torch.zeros((), device=rt.device), 0
-        for micro in range(rt.rank, accumulation, rt.world):
-            x, y = map(rt.put, _batch(data, cfg, step, micro))
-            if cfg.dropout:  # like the batch, a function of the step: there is no random state to save
-                torch.manual_seed(stable_hash(f"{cfg.seed} {step} {micro}"))
-            # Reduce gradients after the last micro-batch only. DDP reads this switch in the forward pass.
-            with ddp.no_sync() if ddp and micro + rt.world < accumulation else nullcontext():
-                with rt.autocast():
-                    loss = forward(x, y)[1]
-                scaler.scale(loss * rt.world / accumulation).backward()  # DDP averages over the ranks
-            total, seen = total + loss.detach() / accumulation, seen + x.numel()
+        # The loop. A signal ends it between two steps.
+        with stop_signals() as signals:
+            stop = False
+            while state.step < cfg.max_iters and not stop:
+                batches = micro_batches(data, state, cfg, rt)
+                figures, stop = train_step(loss_of, batches, state, cfg, rt, signals)
+                is_last = state.step == cfg.max_iters
+                is_logged = state.step % cfg.log_interval == 0 or state.step == 1 or is_last
+                is_evaluated = state.step % cfg.eval_interval == 0 or is_last
+                is_kept = cfg.keep_interval > 0 and state.step % cfg.keep_interval == 0
 
-        for optimizer in optimizers:
-            scaler.unscale_(optimizer)
-        own_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), cfg.grad_clip or math.inf)
-        loss, norm, tokens, stop = rt.sum(total, own_norm / rt.world, seen, len(caught))  # the one host sync
-        overflow = not math.isfinite(norm) and scaler.get_scale() > 1  # routine in float16: skip the update
-        require(math.isfinite(loss), _DIVERGED.format("loss", step + 1))
-        require(math.isfinite(norm) or overflow, _DIVERGED.format("gradient", step + 1))
-        rate = _learning_rate(cfg, step)
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = rate
-            if not overflow:
-                optimizer.step()
-        scaler.update()
-        model.zero_grad()
-        step += 1
+                # Evaluate and log. If that fails, as on a closed pipe, the update is still worth saving.
+                with recorder.saving_on_failure():
+                    evaluation = evaluate(state, data, cfg, rt) if is_evaluated else {}
+                    recorder.log(figures if is_logged else {}, evaluation)
 
-        record = {}
-        if step % cfg.log_interval == 0 or step in (1, cfg.max_iters):
-            record = {"loss": loss, "lr": rate, "tokens_per_s": tokens / (time.perf_counter() - started)}
-        try:
-            if step % cfg.eval_interval == 0 or step == cfg.max_iters:
-                record |= evaluate()
-            if log:
-                log.write(step, record)
-        except (OSError, RuntimeError):  # such as a closed pipe, or no memory: the update itself is sound
-            stop = True
-            raise
-        finally:
-            if log and (stop or "val_loss" in record):
-                save(record)
+                if is_evaluated or is_kept or stop:
+                    recorder.save(evaluation)
+            rt.barrier()  # torchrun kills every rank once one fails, so wait for the last save
 
-    if log:
-        log.close()
-    rt.sum(0)  # torchrun kills every rank once one fails, so wait for the last save
-    if step < cfg.max_iters:
-        say(f"Stopped and saved at step {step}. Continue with --init_from=resume --out_dir={out_dir}")
-        raise SystemExit(128 + (caught or [signal.SIGTERM])[0])
+    if state.step < cfg.max_iters:
+        rt.say(f"Stopped and saved at step {state.step}. Continue with --init_from=resume --out_dir={cfg.out_dir}")
+        raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
+    report_task(model, data, evaluation, rt)
+
+
+def report_task(model: GPT, data: Mixture | Task, evaluation: dict[str, float], rt: Runtime) -> None:
     if isinstance(data, Task):
-        say(task_report(model, data, record, rt))
+        rt.say(task_report(model, data, evaluation, rt))
+
+
+def prepare_demo_data() -> None:
+    from nanocope.data import prepare_code  # other runs do without its imports
+
+    with demo.data_lock():
+        if not (demo.FOLDER / "meta.json").exists():
+            prepare_code.main([f"--out_dir={demo.FOLDER}", "--tokenizer=byte"])
 
 
 def main(argv: list[str]) -> None:
-    start = starting.resolve(TrainConfig, argv)
-    cfg = configure(TrainConfig, [], start.settings)
-    rt, is_demo = Runtime(cfg), cfg.dataset == "stdlib" and not cfg.task
-    with rt.joined(cfg.backend), ExitStack() as stack:
+    start = resolve(TrainConfig, argv)
+    cfg = configure(TrainConfig, [], start.options)
+    rt = Runtime(cfg)
+    is_demo = cfg.dataset == demo.FOLDER.name and not cfg.task
+    with rt.joined(cfg.backend):
         if is_demo:
-            demo.prepare()
+            prepare_demo_data()
         try:
-            _train(cfg, rt, start, stack)
+            train(cfg, start, rt)
         except CompilerError as error:
             raise UserError(f"torch.compile failed ({str(error).splitlines()[0]}); pass --compile=False") from error
         except (RuntimeError, MemoryError) as error:
-            require(
-                not out_of_memory(error),
+            if not out_of_memory(error):
+                raise
+            raise UserError(
                 f"out of memory. Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
-                f"({cfg.gradient_accumulation_steps}) by the same factor, or pass --recompute",
-            )
-            raise
+                f"({cfg.gradient_accumulation_steps}) by the same factor, or pass --recompute"
+            ) from error
     if is_demo and rt.rank == 0 and not cfg.eval_only:
-        demo.show(cfg.out_dir, cfg.device)
+        print("\nA sample:\n")
+        sample.main([f"--out_dir={cfg.out_dir}", f"--device={cfg.device}", *demo.SAMPLE_FLAGS])
+        print(demo.next_steps(cfg.out_dir))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nanocope import cope
 from nanocope.analysis import probe
 from nanocope.data.tokenization import Tokenizer, Words
 from nanocope.model import GPT
@@ -27,14 +26,11 @@ class Head(NamedTuple):
 def heads(model: GPT, ids: list[int], layers: list[int], numbers: list[int]) -> Iterator[Head]:
     calls = probe.layers(model, torch.tensor([ids]))
     for layer in layers:
-        module, q, k, _, k_gate, plain_q, rel = calls[layer]
-        scale = q.size(3) ** -0.5
-        gates, positions = cope.count(q, k if k_gate is None else k_gate, scale)
-        bias = module.bias(plain_q, positions)
-        total = bias if rel is None else bias + rel
-        attention = cope.attention_weights(q, k, k_gate, scale, lambda _, total=total: total)
-        by_position = cope.attention_weights(0 * q, k, k_gate, scale, lambda _, bias=bias: bias)
-        maps = torch.cat([gates, positions.clamp(max=module.npos - 1), attention, by_position])  # (4, H, T, T)
+        call = calls[layer]
+        terms = call.terms()
+        future = torch.ones_like(terms.gates, dtype=torch.bool).triu(1)
+        by_position = terms.position_logits.masked_fill(future, -torch.inf).softmax(-1)
+        maps = torch.cat([terms.gates, terms.positions, terms.attention, by_position])  # (4, H, T, T)
         for number in numbers:
             yield Head(f"layer {layer}, head {number}", *maps[:, number].clone().numpy())
 

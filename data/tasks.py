@@ -39,6 +39,11 @@ class Task(ABC):
     def example(self, rng: random.Random, split: str, size: int) -> Example: ...
 
     @property
+    def longest_trained(self) -> int:
+        """Tokens in a training example."""
+        return self.longest
+
+    @property
     def tokenizer(self) -> Tokenizer:
         return Words(" ".join(self.words))
 

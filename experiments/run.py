@@ -22,8 +22,9 @@ from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data import prepare_text
 from nanocope.data.loader import open_dataset
-from nanocope.experiments import grid
-from nanocope.training import checkpoint, demo, logs
+from nanocope.experiments import grid, tables
+from nanocope.training import checkpoint, loading, logs
+from nanocope.training.backend import attention_backend
 
 __all__: list[str] = []
 
@@ -90,11 +91,11 @@ def _costs(arms: list[grid.Arm], cfg: _Config) -> None:
         folder = arm.folder(cfg.out_dir, arm.rates[0], arm.seeds[0])
         if not (folder / "ckpt.pt").exists():  # its numbers were stored, but its weights are gone
             _train(arm, arm.rates[0], arm.seeds[0], cfg)
-        model = checkpoint.restore(checkpoint.load(folder / "ckpt.pt"), device)
+        model = loading.restore(checkpoint.load(folder / "ckpt.pt"), device)
         c, ids = model.config, torch.tensor(open_dataset(arm.train["dataset"]).val.read(0, 1025))
         layers = probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
-        shares = [probe.near_share(x.q, x.k if x.k_gate is None else x.k_gate, c.npos) for x in layers]
-        path, _ = c.attention_path(device, torch.float32)
+        shares = [probe.gate_summary(x.inputs, c.npos)[1] for x in layers]
+        path = attention_backend(c, device, torch.float32).name
         facts[arm.name] = {"path": path, "near_share": mean(shares) if shares and "abs" not in c.pos else None}
         batch = ids[:-1].view(-1, c.block_size), ids[1:].view(-1, c.block_size)
         calls[arm.name] = lambda model=model, batch=batch: model(*batch)[1].backward()
@@ -105,7 +106,7 @@ def _costs(arms: list[grid.Arm], cfg: _Config) -> None:
 
 def prepare_data(datasets: set[str]) -> None:
     if "stdlib" in datasets:
-        demo.prepare()
+        train.prepare_demo_data()
     if "shakespeare_char" in datasets and not Path("data/shakespeare_char/meta.json").exists():
         prepare_text.main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import warnings
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,36 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+class Choice(NamedTuple):
+    name: str  # of the back end
+    reason: str
+    fault: str | None = None  # why the kernels failed their self-check, if they did
+
+
+def choose(impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, gate_keys: bool) -> Choice:
+    if impl not in ("auto", "triton", "eager", "reference"):
+        raise ValueError(f"impl must be auto, triton, eager or reference, not {impl!r}")
+    problem = obstacle(device, dtype, head_size)
+    if impl == "triton" and problem:
+        raise ValueError(f"triton attention cannot run: {problem}. Use auto or eager")
+    if impl != "auto":
+        return Choice(impl, "as asked, in the interpreter" if impl == "triton" and interpreting() else "as asked")
+    if problem:
+        return Choice("eager", problem)
+    if interpreting():
+        return Choice("eager", "Triton's interpreter is for tests")
+    if problem := fault(device, dtype, head_size, npos, gate_keys):
+        return Choice("eager", problem, problem)
+    return Choice("triton", "it matched the eager path on this GPU")
+
+
+@torch.compiler.assume_constant_result
+def backend_name(
+    impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, gate_keys: bool
+) -> str:
+    return choose(impl, device, dtype, head_size, npos, gate_keys).name
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:

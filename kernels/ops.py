@@ -27,8 +27,32 @@ def _backend(impl: str) -> ModuleType:
     return triton_launch
 
 
-@torch.library.custom_op("nanocope::attention", mutates_args=())
 def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_gate: Tensor | None,
+    pos_emb: Tensor | None,
+    z_extra: Tensor | None,
+    first_key: Tensor | None,
+    scale: float,
+    reach: int | None,
+    impl: str,
+) -> Tensor:
+    if first_key is not None or reach is not None or k.size(1) != q.size(1):
+        raise NotImplementedError("first_key, reach and grouped queries need impl='reference'")
+    z = z_extra
+    if pos_emb is not None:
+        wide = torch.promote_types(q.dtype, torch.float32)
+        pos_emb = pos_emb.to(wide)
+        z = q.to(wide) @ (pos_emb - pos_emb[..., -1:, :]).mT
+        z = z if z_extra is None else z + z_extra
+    assert z is not None
+    return attention_forward(q, k, v, z.expand(*q.shape[:3], -1), k_gate, scale, impl)[0]
+
+
+@torch.library.custom_op("nanocope::attention", mutates_args=())
+def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, z: Tensor, k_gate: Tensor | None, scale: float, impl: str
 ) -> tuple[Tensor, Tensor]:
     """The output, and the row statistics (B, H, 4, Tq) that the same back end's backward pass reads."""
@@ -58,7 +82,7 @@ def _empty(x: Tensor, impl: str) -> Tensor:
     return empty_heads(x) if impl == "triton" else x.new_empty(x.shape)
 
 
-@attention.register_fake
+@attention_forward.register_fake
 def _attention_shapes(q: Tensor, k: Tensor, v: Tensor, z: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return _empty(q, rest[-1]), z.new_empty(*q.shape[:2], 4, q.size(2))
 
@@ -82,4 +106,4 @@ def _differentiate(ctx: Any, dout: Tensor, _: Tensor) -> tuple[Tensor | None, ..
     return dq, dk, dv, dz, dk_gate[0] if dk_gate else None, None, None
 
 
-attention.register_autograd(_differentiate, setup_context=_save)
+attention_forward.register_autograd(_differentiate, setup_context=_save)

@@ -10,7 +10,7 @@ from nanocope import sample, train
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
 from nanocope.data.loader import open_dataset
-from nanocope.training import checkpoint
+from nanocope.training import checkpoint, loading
 
 hub = pytest.importorskip("huggingface_hub")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -56,7 +56,7 @@ def gpt2_logits(w, ids):
 
 
 def test_the_import_computes_what_the_file_does(small_gpt2):
-    model, ids = checkpoint.restore(checkpoint.load("gpt2-medium"), CPU), torch.randint(50257, (16,))
+    model, ids = loading.restore(checkpoint.load("gpt2-medium"), CPU), torch.randint(50257, (16,))
     assert model.config.pos == "cope+abs"
     torch.testing.assert_close(model(ids[None])[0][0], gpt2_logits(small_gpt2, ids), atol=1e-4, rtol=0)
 
@@ -115,7 +115,7 @@ def transformers(monkeypatch):
 @torch.no_grad()
 def test_logits_match_hugging_face(transformers):
     state = checkpoint.load("gpt2")
-    ours, tokenizer = checkpoint.restore(state, CPU), tokenization.from_spec(state["tokenizer"])
+    ours, tokenizer = loading.restore(state, CPU), tokenization.from_spec(state["tokenizer"])
     theirs = transformers.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
     their_tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     # Logits reach 300, so on a long text float32's rounding alone nears 1e-3. float64 leaves no such doubt.

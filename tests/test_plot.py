@@ -16,7 +16,7 @@ from nanocope.analysis import counts, figures, probe
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
 from nanocope.model import GPT, GPTConfig
-from nanocope.training import checkpoint
+from nanocope.training import checkpoint, loading
 
 pytest.importorskip("matplotlib")
 AWKWARD = "</script><!--<script> $x$ $\\no$ DATA 中文\0\x1b[2J\u202e\n&lt;"
@@ -178,7 +178,7 @@ def test_the_page_in_a_browser(text_run, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    model = checkpoint.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"))
+    model = loading.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"))
     (head,) = counts.heads(model, list(AWKWARD.encode()), [1], [1])
     assert seen["tokens"] == tokens and seen["held"] == seen["rows"][20]
     shown = [[float(count or 0) for count in row] for row in seen["rows"]]

@@ -13,7 +13,7 @@ import torch
 from support import assert_same_weights, curve, finish, flags, load, log, logged_steps, python, started, wait_for
 
 from nanocope import train
-from nanocope.training import checkpoint
+from nanocope.training import checkpoint, loading
 
 pytest_plugins = ["support"]
 LONG = dict(max_iters=150, lr_decay_iters=150, dropout=0.1, eval_interval=10, eval_iters=1)
@@ -109,7 +109,7 @@ def test_two_compiled_ranks_reduce_several_buckets_once_a_step(fit, run_flags, t
     keys = dict(n_embd=192, gradient_accumulation_steps=4, max_iters=3, learning_rate=1e-3)
     assert codes(*fork_ranks(run_flags("two", compile=True, **keys), counting_reductions)) == [0, 0]
     assert_same_weights(fit("one", **keys), tmp_path / "two", 1e-4)
-    checkpoint.restore(load(tmp_path / "two"), torch.device("cpu"))
+    loading.restore(load(tmp_path / "two"), torch.device("cpu"))
 
 
 def test_ranks_that_cannot_share_the_work_or_the_checkpoint_are_refused(fit, run_flags, tmp_path):

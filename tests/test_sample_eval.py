@@ -12,7 +12,7 @@ from nanocope.cli.errors import UserError
 from nanocope.data.loader import open_dataset
 from nanocope.data.tokenization import named
 from nanocope.model import GPT, GPTConfig
-from nanocope.training import checkpoint
+from nanocope.training import loading
 
 pytest_plugins = ["support"]
 
@@ -69,7 +69,7 @@ def test_each_token_is_scored_once_in_its_window(fit, dataset, length, stride, c
         flags(out_dir=out, lengths=length, stride=stride, max_tokens=count, batch_tokens=50, device="cpu")
     )
     model, ids = (
-        checkpoint.restore(load(out), torch.device("cpu")),
+        loading.restore(load(out), torch.device("cpu")),
         torch.tensor(open_dataset(dataset).val.read(0, count + 1)),
     )
     nats, stride = 0, stride or length

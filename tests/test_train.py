@@ -10,7 +10,7 @@ from support import ROOT, assert_same_weights, curve, flags, load, log, prepare,
 from nanocope import train
 from nanocope.cli.errors import UserError
 from nanocope.model import GPT
-from nanocope.training import checkpoint, logs, runtime
+from nanocope.training import checkpoint, loading, logs, runtime
 
 pytest_plugins = ["support"]
 
@@ -178,9 +178,9 @@ def test_best_is_the_lowest_validation_loss_also_after_resuming(fit):
     resume(out, max_iters=15, learning_rate=5)
     step, _ = min(curve(out, "val_loss")[1:], key=lambda point: point[1])
     assert load(out, "best.pt")["iter_num"] == step < load(out)["iter_num"]
-    assert checkpoint.load_trained(out, "resume")["iter_num"] == 15
+    assert loading.load_trained(out, "resume")["iter_num"] == 15
     resume(out, max_iters=16, always_save_checkpoint=False)
-    assert checkpoint.load_trained(out, "resume")["iter_num"] == step
+    assert loading.load_trained(out, "resume")["iter_num"] == step
 
 
 def spoil(monkeypatch, change):
@@ -266,7 +266,7 @@ def test_format_version_1_opens_and_continues(tmp_path):
     step, loss = curve(out, "val_loss")[-1]
     resume(out, dataset=ROOT / "tests/fixtures/v1/data", max_iters=step + 1, learning_rate=0, min_lr=0)
     assert curve(out, "val_loss")[-1] == (step + 1, pytest.approx(loss, abs=1e-5))
-    assert checkpoint.restore(checkpoint.load(out / "best.pt"), torch.device("cpu")).config.pos == "cope"
+    assert loading.restore(checkpoint.load(out / "best.pt"), torch.device("cpu")).config.pos == "cope"
 
 
 @pytest.mark.parametrize(

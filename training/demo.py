@@ -1,42 +1,44 @@
-"""What the demo adds to a run: data that every machine has, a sample, and where to go next."""
+"""What the demo adds to a run: a place for data that every machine has, and where to go next."""
 
 import os
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
-from nanocope import sample
+from nanocope.cli.errors import UserError
 
 FOLDER = Path("data", "stdlib")
+SAMPLE_FLAGS = "--start=def ", "--num_samples=1", "--max_new_tokens=400", "--temperature=0.7"
 
 
-def prepare() -> None:
-    from nanocope.data import prepare_code  # other runs do without its imports
-
+@contextmanager
+def data_lock() -> Iterator[None]:
+    """One rank prepares the data, and the others wait."""
     FOLDER.parent.mkdir(exist_ok=True)
-    with FileLock(FOLDER.with_suffix(".lock")):  # one rank prepares, and the others wait
-        if not (FOLDER / "meta.json").exists():
-            prepare_code.main([f"--out_dir={FOLDER}", "--tokenizer=byte"])
+    try:
+        with FileLock(FOLDER.with_suffix(".lock"), timeout=120):
+            yield
+    except Timeout as error:
+        raise UserError(f"another run is preparing {FOLDER}. If none is, remove {error.lock_file}") from error
 
 
-def show(out_dir: str, device: str) -> None:
-    print("\nA sample:\n")
-    flags = "--start=def ", "--num_samples=1", "--max_new_tokens=400", "--temperature=0.7"
-    sample.main([f"--out_dir={out_dir}", f"--device={device}", *flags])
-    steps = {
-        "more samples": f'sample --out_dir={shlex.quote(out_dir)} --start="class "',
-        "longer contexts": f"eval --out_dir={shlex.quote(out_dir)} --lengths=64,256,1024",
-        "see what it counts": f'plot --out_dir={shlex.quote(out_dir)} --start="def f(x, y): return x"',
-        "prepare your code": "data/prepare_code PATH --out_dir=data/mine --tokenizer=byte",
-        "and train on it": "train config/demo.py --dataset=mine --out_dir=out-mine",
-    }
-    print("What to try next:")
-    for purpose, command in steps.items():
-        script, _, arguments = command.partition(" ")
-        python, installed = (
-            f"{sys.executable.removeprefix(os.getcwd() + os.sep)} {script}.py",
-            f"nanocope {Path(script).name}",
-        )
-        print(f"  {purpose:20}{python if Path(f'{script}.py').exists() else installed} {arguments}")
+def next_steps(out_dir: str) -> str:
+    out_dir = shlex.quote(out_dir)
+    steps = [
+        ("more samples", "sample", f'--out_dir={out_dir} --start="class "'),
+        ("longer contexts", "eval", f"--out_dir={out_dir} --contexts=64,256,1024"),
+        ("see what it counts", "plot", f'--out_dir={out_dir} --start="def f(x, y): return x"'),
+        ("prepare your code", "data/prepare_code", "PATH --out_dir=data/mine --tokenizer=byte"),
+        ("and train on it", "train", "config/demo.py --dataset=mine --out_dir=out-mine"),
+    ]
+    python = sys.executable.removeprefix(os.getcwd() + os.sep)
+    lines = ["What to try next:"]
+    for purpose, script, arguments in steps:
+        in_clone = Path(f"{script}.py").exists()
+        command = f"{python} {script}.py" if in_clone else f"nanocope {Path(script).name}"
+        lines.append(f"  {purpose:20}{command} {arguments}")
+    return "\n".join(lines)

@@ -3,6 +3,7 @@
 import datetime
 import importlib.metadata
 import json
+import math
 import os
 import platform
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from nanocope.cli.errors import extra
 from nanocope.model import GPT
@@ -22,6 +24,12 @@ PEAK_TFLOPS = {
     "A100": 312, "L40S": 362, "L40": 181, "L4": 121, "A40": 150, "A10": 125, "T4": 65, "V100": 125,
     "RTX 5090": 210, "RTX 4090": 165, "RTX 3090": 71, "MI300X": 1307,
 }  # fmt: skip
+WORDING = {
+    "loss": "loss {:.4f}",
+    "val_loss": "val loss {:.4f}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1f}%",
+}
 
 
 def hardware(device: torch.device) -> str:
@@ -54,16 +62,33 @@ def environment(device: torch.device) -> dict[str, Any]:
 def flops_per_token(model: GPT) -> int:
     """Forward and backward, counted as in the PaLM paper and nanoGPT. CoPE's own work counts as nothing."""
     c = model.config
-    weights = sum(p.numel() for name, p in model.named_parameters() if name != "wpe.weight")
+    only_looked_up = ["wpe.weight"] if c.tie_embeddings else ["wpe.weight", "wte.weight"]
+    weights = sum(p.numel() for name, p in model.named_parameters() if name not in only_looked_up)
     return 6 * weights + 12 * c.n_layer * c.n_embd * c.block_size
 
 
-class Log:
-    """One line of log.jsonl per logged step. Only rank 0 has one."""
+def describe(figures: dict[str, float]) -> str:
+    """One line for the screen. Figures by layer or by sequence are left to the file."""
+    parts = []
+    for key, value in figures.items():
+        if key.startswith("error/"):
+            parts.append(f"{key} {value:.2f}%")
+        elif key in WORDING:
+            parts.append(WORDING[key].format(value))
+        elif "/layer" not in key and not key.startswith("sequence_error/"):
+            parts.append(f"{key} {value:.4g}")
+    return ", ".join(parts)
 
-    def __init__(self, config: dict[str, Any], facts: dict[str, Any], step: int, size: int, peak: float | None) -> None:
-        """`size` is the file's length at the checkpoint of `step`; `peak` is the tokens/s at 100% MFU."""
-        self.first, self.peak, self.steps = {"run": facts | {"config": config}}, peak, config["max_iters"]
+
+class Log:
+    """A line of log.jsonl for each logged step. Every figure in it also goes to the screen and to wandb."""
+
+    def __init__(
+        self, path: Path, size: int, step: int, config: dict[str, Any], facts: dict[str, Any], speed_limit: float | None
+    ) -> None:
+        """`size` is the file's length at the checkpoint of `step`. `speed_limit` is the tokens/s at 100% MFU."""
+        self.opening: dict[str, Any] = {"run": facts | {"config": config}}  # goes into the first line
+        self.fault, self.speed_limit, self.steps = facts.get("attention_fault"), speed_limit, config["max_iters"]
         self.wandb = None
         if config["wandb_log"]:
             self.wandb = extra("wandb").init(
@@ -75,38 +100,44 @@ class Log:
                 config=config,
                 allow_val_change=True,
             )
-        self.file = Path(config["out_dir"], "log.jsonl").open("ab")  # noqa: SIM115
+        self.file = path.open("ab")  # noqa: SIM115
         self.file.truncate(min(size, self.file.tell()))  # later steps are about to be made again
         self.bar = None
         if sys.stdout.isatty():
-            self.bar = extra("tqdm").tqdm(total=self.steps, initial=step, file=sys.stdout, dynamic_ncols=True)
-        self.start = step, time.perf_counter()
+            self.bar = tqdm(total=self.steps, initial=step, file=sys.stdout, dynamic_ncols=True)
+        self.first_step, self.started = step, time.perf_counter()
 
-    def write(self, step: int, record: dict[str, float]) -> None:
+    def write(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
+        """`figures` are of the step that was just made. Either may be empty."""
         if self.bar is not None:
             self.bar.update(step - self.bar.n)
-        if not record:
+        if not figures and not evaluation:
             return
-        if "loss" in record and self.peak:
-            record["mfu"] = 100 * record["tokens_per_s"] / self.peak
-        self.file.write(json.dumps({"step": step} | record | self.first).encode() + b"\n")
+        if figures and self.speed_limit:
+            figures = figures | {"mfu": 100 * figures["tokens_per_s"] / self.speed_limit}
+        record: dict[str, Any] = {key: float(value) for key, value in (figures | evaluation).items()}
+        record = {key: value for key, value in record.items() if math.isfinite(value)}  # JSON has no others
+        if evaluation and self.fault:
+            record["attention_fault"] = self.fault
+        self.file.write(json.dumps({"step": step} | record | self.opening).encode() + b"\n")
         self.file.flush()
-        self.first = {}
-        if "loss" in record:
-            text = f"loss {record['loss']:.4f}, {record['tokens_per_s']:,.0f} tokens/s"
-            if self.peak:
-                text += f", MFU {record['mfu']:.1f}%"
-            if self.bar is not None:
-                self.bar.set_postfix_str(text, refresh=False)
-            else:
-                left = (self.steps - step) * (time.perf_counter() - self.start[1]) / (step - self.start[0])
-                print(f"step {step}/{self.steps}: {text}, {datetime.timedelta(seconds=round(left))} left")
-        if "val_loss" in record:
-            errors = "".join(f", {key} {x:.2f}%" for key, x in record.items() if key.startswith("error/"))
-            (print if self.bar is None else self.bar.write)(f"step {step}: val loss {record['val_loss']:.4f}{errors}")
-        sys.stdout.flush()
+        self.opening = {}
+        self.show(step, figures, evaluation)
         if self.wandb:
             self.wandb.log(record, step=step)
+
+    def show(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
+        say = print if self.bar is None else self.bar.write
+        if figures and self.bar is not None:
+            self.bar.set_postfix_str(describe(figures), refresh=False)
+        elif figures:
+            left = (self.steps - step) * (time.perf_counter() - self.started) / (step - self.first_step)
+            say(f"step {step}/{self.steps}: {describe(figures)}, {datetime.timedelta(seconds=round(left))} left")
+        if evaluation:
+            say(f"step {step}: {describe(evaluation)}")
+        if evaluation and self.fault:
+            say(f"WARNING: ATTENTION IS ON THE SLOWER EAGER PATH, since the self-check failed: {self.fault}")
+        sys.stdout.flush()
 
     def sync(self) -> int:
         """Make the file durable, and return its length for the checkpoint."""

@@ -23,8 +23,8 @@ def orthogonalize(x: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, params: list[Tensor], weight_decay: float) -> None:
-        super().__init__(params, {"lr": 0.0, "weight_decay": weight_decay, "momentum": 0.95})
+    def __init__(self, params: list[Tensor], lr: float, weight_decay: float) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "momentum": 0.95})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -10,6 +10,8 @@ from nanocope.data.tokenization import named
 from nanocope.model import GPT, GPTConfig
 from nanocope.training import checkpoint
 
+GPT2_NAMES = "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
+
 
 def download(name: str) -> dict[str, Any]:
     """What a best.pt holds. Hugging Face's cache serves later calls, with no network."""

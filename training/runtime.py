@@ -1,8 +1,12 @@
 """Where and how a script runs: its device, precision, compilation and place among torchrun's ranks."""
 
+import copy
+import datetime
 import importlib.util
 import os
+import re
 import shutil
+import signal
 import sysconfig
 import time
 import uuid
@@ -10,12 +14,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from nanocope.cli.errors import UserError, require
+
+GROUP_TIMEOUT = datetime.timedelta(minutes=30)  # the other ranks wait so long for rank 0 to save
+OLDER_CUDA = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 
 
 @dataclass(kw_only=True)
@@ -25,10 +32,10 @@ class DeviceOptions:
 
 
 class Runtime:
-    def __init__(self, keys: DeviceOptions) -> None:
+    def __init__(self, options: DeviceOptions) -> None:
         self.rank, self.world = 0, 1
-        self.device = find_device(keys.device)
-        name: str = keys.dtype
+        self.device = find_device(options.device)
+        name: str = options.dtype
         if name == "auto":  # is_bf16_supported() would count emulation, as on a T4 or V100
             name = "float32" if not self.cuda else "bfloat16" if self.ampere else "float16"
         self.dtype: torch.dtype = getattr(torch, name)
@@ -59,9 +66,13 @@ class Runtime:
             require(self.cuda or backend != "nccl", "backend=nccl needs a GPU; use --backend=gloo")
             require(dist.is_backend_available(backend), f"this torch has no backend={backend}; try gloo")
             store, self.rank, self.world = next(dist.rendezvous("env://"))
+            if self.rank == 0:  # NCCL leaves this after a timeout, outside our prefix, and it would abort a restart
+                store.delete_key("exception_dump")
             store = dist.PrefixStore(attempt_name(store, self.rank, self.world), store)
             device_id = self.device if backend == "nccl" else None
-            dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id)
+            dist.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id, timeout=GROUP_TIMEOUT
+            )
         yield
         if self.world > 1:  # not after an error, when it could wait for ever on the others
             dist.destroy_process_group()
@@ -74,10 +85,32 @@ class Runtime:
             dist.all_reduce(total)
         return total.tolist()
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def alone(self) -> "Runtime":
+        """For work that this rank does without the others."""
+        single = copy.copy(self)
+        single.rank, single.world = 0, 1
+        return single
+
+    def barrier(self) -> None:
+        if self.world > 1:
+            dist.barrier()
+
+    def say(self, text: str) -> None:
+        """Print once, however many ranks there are."""
+        if self.rank == 0:
+            print(text, flush=True)
+
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
 
-    def put(self, array: object) -> torch.Tensor:
+    def to_device(self, array: object) -> torch.Tensor:
         """From pinned memory, the copy to a GPU does not hold up the host."""
         x = torch.as_tensor(array).contiguous()
         return x.pin_memory().to(self.device, non_blocking=True) if self.cuda else x.to(self.device)
@@ -90,32 +123,72 @@ def attempt_name(store: dist.Store, rank: int, world: int) -> str:
     do as the name, since each node keeps its own.
     """
     name, deadline = uuid.uuid4().hex, time.monotonic() + 1800
-    if rank:
+    if rank > 0:
         store.set(f"hello {rank}", name)
         name = store.get(f"reply {name}").decode()
         store.add(name, 1)
-    while not rank and store.add(name, 0) < world - 1:
+        return name
+    while store.add(name, 0) < world - 1:  # answer every greeting, stale ones too, until all have counted in
         require(time.monotonic() < deadline, "not all ranks arrived; see the other nodes' output")
         for other in range(1, world):
-            store.set(f"reply {store.get(f'hello {other}').decode()}", name)
+            greeting = store.get(f"hello {other}").decode()
+            store.set(f"reply {greeting}", name)
         time.sleep(0.02)
     return name
 
 
 def find_device(name: str) -> torch.device:
-    shared = int(os.environ.get("WORLD_SIZE", 1)) > 1  # under torchrun: a GPU for each rank, and gloo has no MPS
-    mps = torch.backends.mps.is_available() and not shared
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # each takes a GPU of its own, and gloo has no MPS
+    mps = torch.backends.mps.is_available() and not several_ranks
+    if name == "auto":  # a GPU that torch cannot use is an error below, not a reason to train on the CPU
+        name = "cuda" if torch.cuda.device_count() else "mps" if mps else "cpu"
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if kind == "cuda":
-        index, count = (int(os.environ.get("LOCAL_RANK", 0) if shared else number or 0), torch.cuda.device_count())
-        require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
+        index = int(os.environ.get("LOCAL_RANK", 0) if several_ranks else number or 0)
+        check_gpu(index)
         return torch.device(kind, index)
     require(kind == "cpu" or mps, "device mps is not there, or cannot serve several ranks; try --device=cpu")
     return torch.device(kind)
+
+
+def check_gpu(index: int) -> None:
+    """It is there, its driver runs this build of torch, and that build has code for it."""
+    count = torch.cuda.device_count()
+    require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
+    if torch.version.hip:
+        return
+    require(
+        torch.cuda.is_available(),
+        f"there is a GPU, but its driver cannot run this torch, which is built for CUDA {torch.version.cuda}. "
+        f"nvidia-smi shows the newest CUDA that it runs.\nUpdate the driver, pass --device=cpu, or: {OLDER_CUDA}",
+    )
+    major, minor = torch.cuda.get_device_capability(index)
+    card = 10 * major + minor
+    targets = [re.findall(r"(sm|compute)_(\d+)", name)[0] for name in torch.cuda.get_arch_list()]
+    # Machine code runs on later cards of its own generation, and PTX ("compute") on all later ones.
+    older = [(kind, int(number)) for kind, number in targets if int(number) <= card]
+    require(
+        not targets or any(kind == "compute" or number // 10 == major for kind, number in older),
+        f"this torch, built for CUDA {torch.version.cuda}, has no code for {torch.cuda.get_device_name(index)} "
+        f"(sm_{card}).\nPass --device=cpu, or: {'pip install --upgrade torch' if older else OLDER_CUDA}",
+    )
+
+
+@contextmanager
+def stop_signals() -> Iterator[list[int]]:
+    """Collect SIGTERM, Ctrl-C and a lost terminal, so that a loop can stop between two steps."""
+    caught: list[int] = []
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        numbers.append(signal.SIGHUP)
+    handlers = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in numbers}
+    try:
+        yield caught
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -1,33 +1,18 @@
 """Open a run's text or task, and score a model on it. Training and eval.py share this."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from nanocope.cli.errors import require
-from nanocope.data.loader import Dataset, open_dataset
-from nanocope.data.tasks import TASKS, Task, TaskOptions
+from nanocope.data.loader import Tokens
+from nanocope.data.mixture import Mixture
+from nanocope.data.tasks import Task
 from nanocope.model import GPT
 from nanocope.training.runtime import Runtime
 
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of -1 is not scored
-
-
-def open_data(keys: TaskOptions, dataset: str, state: dict[str, Any]) -> Dataset | Task:
-    """The text or task, which must have the tokenizer of the checkpoint if there is one."""
-    require(keys.task in ("", *TASKS), f"task must be one of {', '.join(TASKS)}, not {keys.task!r}")
-    data = TASKS[keys.task](keys, dataset) if keys.task else open_dataset(dataset)
-    theirs = data.tokenizer.spec
-    ours = state.get("tokenizer", theirs)
-    require(
-        ours == theirs,
-        f"the checkpoint's tokenizer ({ours['name']}, {ours['vocab_size']} ids) differs from that of "
-        f"{keys.task or dataset} ({theirs['name']}, {theirs['vocab_size']} ids); choose a matching dataset",
-    )
-    return data
 
 
 @torch.no_grad()
@@ -35,7 +20,7 @@ def score(model: GPT, batches: Iterable[Batch], rt: Runtime) -> dict[str, float]
     """The loss per scored token, and the errors in percent, over the batches of all ranks."""
     training, totals = model.training, np.zeros(5)
     model.eval()
-    for x, y in (map(rt.put, batch) for batch in batches):
+    for x, y in (map(rt.to_device, batch) for batch in batches):
         with rt.autocast():
             logits, _ = model(x)
         parts = zip(logits.flatten(0, 1).split(2048), y.flatten().split(2048), strict=True)  # to spare memory
@@ -54,15 +39,23 @@ def share(count: int, batch_size: int, rt: Runtime) -> Iterator[range]:
         yield range(first, min(first + batch_size, count))
 
 
-def validate(model: GPT, data: Dataset | Task, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
+def window_loss(model: GPT, tokens: Tokens, count: int, batch_size: int, rt: Runtime) -> float:
+    """The loss on up to `count` fixed windows, spread over the tokens."""
+    T = model.config.block_size
+    total = (len(tokens) - 1) // T
+    count = min(count, total)
+    starts = ([i * total // count * T for i in part] for part in share(count, batch_size, rt))
+    rows = (np.stack([tokens.read(start, start + T + 1) for start in part]) for part in starts)
+    return score(model, ((row[:, :-1], row[:, 1:]) for row in rows), rt)["loss"]
+
+
+def validate(model: GPT, data: Mixture | Task, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
     """What training logs: the loss on up to `count` fixed windows or examples, and a task's errors."""
-    if isinstance(data, Dataset):
-        T = model.config.block_size
-        total = (len(data.val) - 1) // T
-        count = min(count, total)
-        starts = ([i * total // count * T for i in part] for part in share(count, batch_size, rt))  # spread out
-        rows = (np.stack([data.val.read(start, start + T + 1) for start in part]) for part in starts)
-        return {"val_loss": score(model, ((row[:, :-1], row[:, 1:]) for row in rows), rt)["loss"]}
+    if isinstance(data, Mixture):
+        losses = [window_loss(model, part.dataset.val, count, batch_size, rt) for part in data.parts]
+        weighted = {"val_loss": sum(data.share(part) * loss for part, loss in zip(data.parts, losses, strict=True))}
+        by_part = {f"val_loss/{part.name}": loss for part, loss in zip(data.parts, losses, strict=True)}
+        return weighted | by_part if len(data.parts) > 1 else weighted
     record: dict[str, float] = {}
     for split in "val", *data.splits:
         result = score(model, (data.batch(split, 0, part) for part in share(count, batch_size, rt)), rt)
@@ -78,7 +71,7 @@ def task_report(model: GPT, task: Task, record: dict[str, float], rt: Runtime) -
         lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
     x, y = task.batch("id", 0, range(1))
     with torch.no_grad(), rt.autocast():
-        guesses = model.eval()(rt.put(x))[0][0].argmax(1).cpu().numpy()
+        guesses = model.eval()(rt.to_device(x))[0][0].argmax(1).cpu().numpy()
     for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y[0] >= 0]):
         lines.append(f"{name + ':':10}{task.tokenizer.decode(ids).decode()}")
     return "\n".join(lines)

@@ -1,0 +1,26 @@
+"""Checks that a dataclass of options makes on itself."""
+
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from nanocope.cli.errors import require
+
+
+def at_least(options: object, least: int, *names: str) -> None:
+    """An option that is None is automatic, and passes."""
+    for name in names:
+        value = getattr(options, name)
+        require(value is None or value >= least, f"{name} must be at least {least}, not {value}")
+
+
+def below_one(options: object, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        require(0 <= value < 1, f"{name} must be at least 0 and below 1, not {value}")
+
+
+def known_choices(options: object) -> None:
+    """Every option typed as a Literal holds one of its values."""
+    for name, kind in get_type_hints(type(options)).items():
+        if get_origin(kind) is Literal:
+            value, choices = getattr(options, name), get_args(kind)
+            require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")

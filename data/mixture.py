@@ -1,0 +1,124 @@
+"""One or more prepared data sets as one stream of windows, drawn by weight: `code:3,text:1`."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from nanocope.cli.errors import require
+from nanocope.data.loader import Dataset, open_dataset
+from nanocope.data.tokenization import Tokenizer, same_tokenizer
+
+
+@dataclass
+class Part:
+    name: str  # in the log
+    weight: Fraction
+    dataset: Dataset
+
+
+@dataclass
+class Mixture:
+    parts: list[Part]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.parts[0].dataset.tokenizer
+
+    @property
+    def absolute_name(self) -> str:
+        """What opens it from any working folder."""
+        return join_parts([(str(part.dataset.folder.resolve()), part.weight) for part in self.parts])
+
+    def share(self, part: Part) -> float:
+        return float(part.weight / sum(other.weight for other in self.parts))
+
+    def check(self, block_size: int) -> None:
+        for part in self.parts:
+            part.dataset.check(block_size)
+
+    def windows(self, block_size: int, seed: int, first: int, count: int) -> np.ndarray:
+        """Windows `first` to `first + count - 1` of an endless stream, as (count, block_size + 1)."""
+        rows = []
+        for number in range(first, first + count):
+            part, own_number = self.locate(number)
+            rows.append(part.dataset.train.windows(block_size, seed, own_number, 1))
+        return np.concatenate(rows)
+
+    def locate(self, number: int) -> tuple[Part, int]:
+        """The part that a window comes from, and its number in that part's own stream.
+
+        The first part takes a window whenever its share of them passes a whole number, and the others divide the
+        rest likewise. So every stretch of the stream has the asked proportions, and no part skips a window.
+        """
+        for i, part in enumerate(self.parts[:-1]):
+            share = part.weight / sum(later.weight for later in self.parts[i:])
+            taken = math.floor(number * share)
+            if math.floor((number + 1) * share) > taken:
+                return part, taken
+            number -= taken
+        return self.parts[-1], number
+
+
+def open_mixture(name: str) -> Mixture:
+    weighted = [(open_dataset(folder), weight) for folder, weight in split_parts(name)]
+    folders = [dataset.folder.resolve() for dataset, _ in weighted]
+    require(len(set(folders)) == len(folders), f"dataset={name} names a folder twice; add up its weights")
+    common = os.path.commonpath([folder.parent for folder in folders])
+    parts = []
+    for (dataset, weight), folder in zip(weighted, folders, strict=True):
+        first = weighted[0][0]
+        require(
+            same_tokenizer(first.tokenizer.spec, dataset.tokenizer.spec),
+            f"the parts of a dataset must share a tokenizer, and those of {first.folder} and {dataset.folder} differ. "
+            f"Prepare the latter again with --tokenizer=like:{first.folder}",
+        )
+        parts.append(Part(folder.relative_to(common).as_posix(), weight, dataset))
+    return Mixture(parts)
+
+
+def split_parts(name: str) -> list[tuple[str, Fraction]]:
+    """Each folder and its weight. A folder that exists is itself, whatever commas and colons its name has."""
+    if Path(name).expanduser().is_dir() or Path("data", name).is_dir():
+        return [(name, Fraction(1))]
+    weight = r":(-?\d*\.?\d+(?:/[1-9]\d*|e-?\d+)?)"
+    if not re.search(weight + "(,|$)", name):
+        return [(folder.strip(), Fraction(1)) for folder in name.split(",")]
+    parts = []
+    *pieces, last = re.split(weight + r"(?:,\s*|$)", name)  # folder, weight, folder, weight, ...
+    require(not last, f"dataset={name} gives {last} no weight; write it as in code:3,text:1")
+    for folder, number in zip(pieces[::2], pieces[1::2], strict=True):
+        require(
+            Fraction(number) > 0, f"dataset={name} gives {folder} a weight of {number}; leave it out, or raise that"
+        )
+        parts.append((folder, Fraction(number)))
+    return parts
+
+
+def join_parts(parts: list[tuple[str, Fraction]]) -> str:
+    if len(parts) == 1:
+        return parts[0][0]
+    return ",".join(f"{folder}:{weight}" for folder, weight in parts)
+
+
+def follow_move(name: str, run: Path) -> str:
+    """A run records its data by absolute path. If the project has moved since, find the data where it went."""
+    parts = split_parts(name)
+    moved = [(moved_folder(folder, run), weight) for folder, weight in parts]
+    return name if moved == parts else join_parts(moved)
+
+
+def moved_folder(name: str, run: Path) -> str:
+    """The longest end of a vanished path that names prepared data beside the run, above it, or here."""
+    folder = Path(name)
+    if folder.is_absolute() and not folder.exists():
+        for skipped in range(1, len(folder.parts)):
+            for base in *run.resolve().parents, Path.cwd():
+                candidate = base.joinpath(*folder.parts[skipped:])
+                if candidate.is_dir() and any(candidate.glob("*.bin")):
+                    return str(candidate)
+    return name
