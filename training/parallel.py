@@ -59,7 +59,7 @@ class Loss(nn.Module):
 
     def forward(self, idx: Tensor, targets: Tensor) -> Tensor:
         if self.group is None:
-            return self.model(idx, targets)[1]
+            return self.model.loss(idx, targets)
         own = Slice(idx, self.model.config, self.group)
         return self.model.loss(idx[:, own.tokens], targets[:, own.tokens], own)
 
