@@ -127,12 +127,24 @@ def _measure(case: _Case, flash: bool) -> Iterator[dict]:
     dtype = getattr(torch, case.dtype)
     q, k, v, k_gate = torch.empty(1, 128, 4, 16, case.head_size, dtype=dtype).permute(2, 0, 3, 1, 4)
     z = torch.empty(1, 16, 128, case.npos)
-    inputs = q, k, v, z, k_gate if case.gate_keys else None
+    inputs = (
+        q,
+        k,
+        v,
+        k_gate if case.gate_keys else None,
+        torch.empty(case.npos, case.head_size),
+        None,
+        None,
+        0.125,
+        None,
+    )
     loops = [["band diagonal", "band forward", "far forward"], ["far dq", "band backward"], ["far dk dv"]]
     with _compile_only(case.target) as compiled:
-        out, stats = triton_launch.forward(*inputs, 0.125)
-        triton_launch.backward(out, *inputs, out, stats, 0.125)
-        constants, options = triton_launch.configure(q)
+        out, stats = triton_launch.forward(*inputs)
+        triton_launch.backward(out, out, stats, *inputs, False)
+        constants, options = triton_launch.configure(
+            q, triton_launch.default_tiles(case.head_size, dtype, triton_launch.current_arch(q.device))
+        )
         for loop in ("forward", "dk dv", "dq") if flash else ():
             flash_kernel[(1,)](q, k, v, out, z, z, out, q.stride(2), 128, 0.125, loop, constants, **options)
             loops.append([f"flash {loop}"])
