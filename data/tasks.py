@@ -1,4 +1,4 @@
-"""The paper's tasks, generated on the fly. An example is a pure function of its split, seed and number."""
+"""The paper's tasks and two more, generated on the fly. An example is a function of its split, seed and number."""
 
 import random
 import re
@@ -19,8 +19,8 @@ Example = list[tuple[str, bool]]  # each word, and whether it is scored
 
 @dataclass(kw_only=True)
 class TaskOptions:
-    task: str = ""  # in place of text: flipflop, selective_copy, counting or word_count
-    task_size: int = 64  # its tokens (flipflop), tokens to copy, operations (counting) or sentences (word_count)
+    task: str = ""  # in place of text: flipflop, selective_copy, counting, word_count, recall or argument
+    task_size: int = 64  # for each of those: tokens, letters, operations, sentences, assignments, arguments
     task_ramp: int = 0  # training examples grow to their full size over this many steps
     task_variables: int = 1  # counting: variables, 1 to 5
     task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
@@ -40,7 +40,7 @@ class Task(ABC):
 
     @property
     def longest_trained(self) -> int:
-        """Tokens in a training example."""
+        """The most tokens in a training example. A task whose other splits are longer says so here."""
         return self.longest
 
     @property
@@ -90,6 +90,10 @@ class SelectiveCopy(Task):
 
     def __init__(self, keys: TaskOptions, dataset: str) -> None:
         self.keys, self.longest = keys, 4 * keys.task_size + 1
+
+    @property
+    def longest_trained(self) -> int:
+        return 3 * self.keys.task_size + 1
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         text = rng.choices(self.words[:16], k=size) + ["."] * int(size * self.setting(split))
@@ -143,6 +147,10 @@ class WordCount(Task):
             self.pools[split] = [[word if word in known else "_" for word in s] for s in fitting]
             require(self.pools[split], f"dataset={dataset} has no sentences for the {split} split; use more prose")
 
+    @property
+    def longest_trained(self) -> int:
+        return 11 * self.keys.task_size + 3 * self.questions
+
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         unseen, *passage = rng.choices(self.pools[split], k=size + 1)
         example = [(word, False) for sentence in passage for word in [*sentence, "."]]
@@ -152,6 +160,71 @@ class WordCount(Task):
             source = rng.choice([passage[-k], other])  # at any size, no answer is a safe guess
             word = rng.choice([word for word in source if word != "_"])
             example += [(f"-{k}:", False), (word, False), (str(passage[-k].count(word)), True)]
+        return example
+
+
+class Recall(Task):
+    """Assignments, one token each, then questions: which value did this name get in its n-th last one?"""
+
+    splits = {"id": 1, "longer": 4}  # times task_size assignments
+    names, values, furthest, questions = "abcdefgh", range(16), 6, 12
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        self.keys, self.longest = keys, 4 * keys.task_size + 2 * self.questions
+        assignments = [f"{name}={value}" for name in self.names for value in self.values]
+        questions = [f"{name}[-{n}]" for name in self.names for n in range(1, self.furthest + 1)]
+        self.words = [*questions, *map(str, self.values), *assignments]
+
+    @property
+    def longest_trained(self) -> int:
+        return self.keys.task_size + 2 * self.questions
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        example: Example = []
+        history: dict[str, list[int]] = {name: [] for name in self.names}
+        for name in rng.choices(self.names, k=size * self.setting(split)):
+            history[name].append(rng.choice(self.values))
+            example.append((f"{name}={history[name][-1]}", False))
+        answerable = [(name, n) for name in self.names for n in range(1, min(self.furthest, len(history[name])) + 1)]
+        for name, n in rng.sample(answerable, min(self.questions, len(answerable))):
+            example += [(f"{name}[-{n}]", False), (str(history[name][-n]), True)]
+        return example
+
+
+class Argument(Task):
+    """A call whose arguments hold nested calls, then questions: which name does its n-th argument begin with?"""
+
+    splits = {"id": 2, "longer": 6}  # names in nested calls, per argument of the outer one
+    names, smallest = "abcdefghijklmnop", 2
+
+    def __init__(self, keys: TaskOptions, dataset: str) -> None:
+        self.keys = keys
+        self.longest = self.most_tokens("longer")
+        self.words = ["(", ")", ",", *self.names, *(f"#{n}" for n in range(1, keys.task_size + 1))]
+
+    @property
+    def longest_trained(self) -> int:
+        return self.most_tokens("id")
+
+    def most_tokens(self, split: str) -> int:
+        """A nested name takes up to three tokens, and an outer argument four with its question."""
+        return self.keys.task_size * (3 * self.splits[split] + 4) + 2
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        # A tree, grown a node at a time. Node 0 is the outer call, and nodes 1 to `size` are its arguments.
+        names = rng.choices(self.names, k=1 + size + size * self.setting(split))
+        arguments: list[list[int]] = [[] for _ in names]
+        for node in range(1, len(names)):
+            caller = 0 if node <= size else rng.randrange(1, node)
+            arguments[caller].append(node)
+
+        def written(node: int) -> str:
+            inside = " , ".join(map(written, arguments[node]))
+            return f"{names[node]} ( {inside} )" if inside else names[node]
+
+        example = [(word, False) for word in written(0).split()]
+        for n in rng.sample(range(1, size + 1), size):
+            example += [(f"#{n}", False), (names[n], True)]
         return example
 
 
@@ -180,4 +253,6 @@ TASKS: dict[str, Callable[[TaskOptions, str], Task]] = {
     "selective_copy": SelectiveCopy,
     "counting": Counting,
     "word_count": WordCount,
+    "recall": Recall,
+    "argument": Argument,
 }

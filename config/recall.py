@@ -1,0 +1,26 @@
+# Recall by count: the value that a name got in its n-th last assignment, among 40. It needs no data.
+#   python train.py config/recall.py
+out_dir = "out-recall"
+task = "recall"
+task_size = 40
+task_ramp = 1000
+npos = 16
+n_layer = 2
+n_head = 2
+n_embd = 64
+init_std = 0.05
+batch_size = 8
+gradient_accumulation_steps = 2
+
+optimizer = "muon"
+learning_rate = 6e-3
+weight_decay = 0.0
+max_iters = lr_decay_iters = 2000
+warmup_iters = 20
+schedule = "linear"
+flat_fraction = 0.4
+min_lr = 0.0
+
+eval_interval = 500
+eval_iters = 25
+log_interval = 100
