@@ -1,14 +1,16 @@
-"""Open a run's text or task, and score a model on it. Training and eval.py share this."""
+"""Score a model on text or on a task. Training and eval.py share this."""
 
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from nanocope.data.loader import Tokens
 from nanocope.data.mixture import Mixture
 from nanocope.data.tasks import Task
+from nanocope.kernels.loss import CPU_LOGITS, GPU_LOGITS
 from nanocope.model import GPT
 from nanocope.training.runtime import Runtime
 
@@ -16,18 +18,35 @@ Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of 
 
 
 @torch.no_grad()
+def token_scores(model: GPT, x: np.ndarray, y: np.ndarray, rt: Runtime) -> tuple[Tensor, Tensor]:
+    """Each target's loss, and whether the likeliest token is another one. Both are (B, T), and 0 where y is -1.
+
+    Only a few scored tokens' logits exist at a time, and none for the vocabulary's padding.
+    """
+    targets = rt.to_device(y)
+    scored = targets >= 0
+    weight = model.head_weight[: model.config.n_tokens]  # (V, C)
+    rows = max(1, (CPU_LOGITS if weight.is_cpu else GPU_LOGITS) // len(weight))
+    losses, misses = [], []
+    with rt.autocast():
+        hidden = model.read(rt.to_device(x))[scored]  # (N, C)
+        for part, wanted in zip(hidden.split(rows), targets[scored].split(rows), strict=True):
+            logits = F.linear(part, weight).float()
+            losses.append(F.cross_entropy(logits, wanted, reduction="none"))
+            misses.append(logits.argmax(1) != wanted)
+            del logits  # before the next ones are made
+    loss = torch.zeros(targets.shape, device=rt.device).masked_scatter(scored, torch.cat(losses))
+    return loss, scored.masked_scatter(scored, torch.cat(misses))
+
+
 def score(model: GPT, batches: Iterable[Batch], rt: Runtime) -> dict[str, float]:
     """The loss per scored token, and the errors in percent, over the batches of all ranks."""
-    training, totals = model.training, np.zeros(5)
+    was_training, totals = model.training, np.zeros(5)
     model.eval()
-    for x, y in (map(rt.to_device, batch) for batch in batches):
-        with rt.autocast():
-            logits, _ = model(x)
-        parts = zip(logits.flatten(0, 1).split(2048), y.flatten().split(2048), strict=True)  # to spare memory
-        loss = sum(F.cross_entropy(a.float(), b, ignore_index=-1, reduction="sum") for a, b in parts)
-        wrong = (logits.argmax(2) != y) & (y >= 0)
-        totals += [float(n) for n in (loss, (y >= 0).sum(), wrong.sum(), wrong.any(1).sum(), len(y))]
-    model.train(training)
+    for x, y in batches:
+        loss, wrong = token_scores(model, x, y, rt)
+        totals += [float(n) for n in (loss.sum(), (y >= 0).sum(), wrong.sum(), wrong.any(1).sum(), len(y))]
+    model.train(was_training)
     nats, tokens, errors, failures, rows = rt.sum(*totals)
     rates = {"error": 100 * errors / tokens, "sequence_error": 100 * failures / rows}
     return {"loss": nats / tokens, "tokens": int(tokens), **rates}
@@ -71,7 +90,8 @@ def task_report(model: GPT, task: Task, record: dict[str, float], rt: Runtime) -
         lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
     x, y = task.batch("id", 0, range(1))
     with torch.no_grad(), rt.autocast():
-        guesses = model.eval()(rt.to_device(x))[0][0].argmax(1).cpu().numpy()
+        logits = F.linear(model.eval().read(rt.to_device(x))[0], model.head_weight[: model.config.n_tokens])
+    guesses = logits.argmax(1).cpu().numpy()
     for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y[0] >= 0]):
         lines.append(f"{name + ':':10}{task.tokenizer.decode(ids).decode()}")
     return "\n".join(lines)
