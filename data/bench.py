@@ -1,17 +1,18 @@
-"""python data/bench.py [--megabytes=1000]"""
+"""python data/bench.py [--measure=speed,memory,loader] [--megabytes=1000]"""
 
 import contextlib
+import csv
 import io
+import itertools
 import json
 import multiprocessing
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
@@ -19,8 +20,9 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data import prepare_code, prepare_text
+from nanocope.data.encoding import cores
 from nanocope.data.loader import open_dataset
-from nanocope.data.pipeline import cores
+from nanocope.data.report import Report
 from nanocope.data.tokenization import encoding
 
 _RECORD, _STRETCH = 4000, 100_000  # characters that tiktoken gets at once: a web page, or part of one file
@@ -28,22 +30,27 @@ _RECORD, _STRETCH = 4000, 100_000  # characters that tiktoken gets at once: a we
 
 @dataclass
 class _Config:
-    """Measure preparation and loading with GPT-2's tokenizer, on the standard library's text repeated."""
+    """Measure preparation and loading, on the standard library's text repeated."""
 
-    megabytes: int = 1000  # of the large file; the small files have a tenth. It takes twice this on disk
+    measure: list[Literal["speed", "memory", "loader"]] = field(default_factory=list)  # all three if empty
+    megabytes: int = 1000  # of the large files; the small ones have a tenth. It takes five times this on disk
+    tokenizer: str = "byte"  # for memory; speed is measured with gpt2
 
     def __post_init__(self) -> None:
         require(self.megabytes >= 10, f"megabytes must be at least 10, not {self.megabytes}")
 
 
-def _write_files(folder: Path, megabytes: int) -> None:
-    text = "".join(block for document in prepare_code.standard_library(Counter()) for block in document)
-    small = (text * (megabytes * 10**5 // len(text) + 1))[: megabytes * 10**5]
-    (folder / "small.txt").write_text(small, "utf-8")
-    with open(folder / "large.txt", "w", encoding="utf-8") as file:
-        file.writelines([small] * 10)
-    with open(folder / "small.jsonl", "w", encoding="utf-8") as file:
-        file.writelines(json.dumps({"text": text}) + "\n" for text in _cut(small, _RECORD))
+def _write(path: Path, megabytes: int) -> None:
+    """As one text, or as records in the format of the file's suffix."""
+    library = "".join(block for document in prepare_code.standard_library(Report()) for block in document.blocks)
+    records = itertools.islice(itertools.cycle(_cut(library, _RECORD)), megabytes * 10**6 // _RECORD)
+    with open(path, "w", encoding="utf-8", newline="") as file:
+        if path.suffix == ".txt":
+            file.writelines(records)
+        elif path.suffix == ".jsonl":
+            file.writelines(json.dumps({"id": i, "text": text}) + "\n" for i, text in enumerate(records))
+        else:
+            csv.writer(file).writerows(itertools.chain([("id", "text")], enumerate(records)))
 
 
 def _cut(text: str, size: int) -> list[str]:
@@ -56,11 +63,12 @@ def _peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
 
-def pipeline(path: Path) -> tuple[float, float]:
-    encoding("gpt2")  # off the clock here and in _tiktoken
+def _prepare(path: Path, tokenizer: str) -> tuple[float, float]:
+    if tokenizer == "gpt2":
+        encoding("gpt2")  # off the clock here and in _tiktoken
     start = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
-        prepare_text.main([str(path), f"--out_dir={path}.out"])
+        prepare_text.main([str(path), f"--out_dir={path.parent / 'out'}", f"--tokenizer={tokenizer}", "--overwrite"])
     return time.perf_counter() - start, _peak_mb()
 
 
@@ -93,23 +101,47 @@ def _alone(function: Callable[..., Any], *args: object) -> Any:
     return result
 
 
+def _speed(folder: Path, megabytes: int) -> None:
+    for suffix in ".txt", ".jsonl", ".csv":
+        _alone(_write, folder / f"a{suffix}", megabytes)
+    for suffix, size in (".txt", _STRETCH), (".jsonl", _RECORD), (".csv", _RECORD):
+        ours = megabytes / _alone(_prepare, folder / f"a{suffix}", "gpt2")[0]
+        theirs = megabytes / _alone(_tiktoken, folder / "a.txt", size)
+        print(f"speed, {suffix}: {ours:.1f} MB/s, tiktoken's batches {theirs:.1f}: {ours / theirs:.2f} x")
+
+
+def _memory(folder: Path, megabytes: int, tokenizer: str) -> None:
+    for suffix in ".txt", ".jsonl", ".csv":
+        path, peaks = folder / f"a{suffix}", []
+        for size in megabytes, 10 * megabytes:
+            _alone(_write, path, size)
+            peaks.append(_alone(_prepare, path, tokenizer)[1])
+            path.unlink()
+        small, large = peaks
+        print(f"peak MB, {suffix}: {large:.0f} for {10 * megabytes} MB, {small:.0f} for a tenth: {large / small:.2f} x")
+
+
+def _loader(folder: Path, megabytes: int) -> None:
+    _alone(_write, folder / "a.txt", megabytes)
+    _alone(_prepare, folder / "a.txt", "byte")
+    steps = 100 * megabytes
+    speed, early, late = _alone(_load, folder / "out", steps)
+    print(f"loader, 12 x 1,024: {speed / 1e6:.1f}M tokens/s")
+    print(f"its peak MB: {late:.0f} after {steps} steps, {early:.0f} after a tenth: {late / early:.2f} x")
+
+
 def main(argv: list[str]) -> None:
-    size = configure(_Config, argv).megabytes
+    config = configure(_Config, argv)
+    measure = config.measure or ["speed", "memory", "loader"]
+    small = config.megabytes // 10
     print(f"{cores()} cores")
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        _alone(_write_files, folder, size)
-        peaks = {}
-        for file, cut in ("small.txt", _STRETCH), ("small.jsonl", _RECORD):
-            seconds, peaks[file] = _alone(pipeline, folder / file)
-            ours, theirs = size / 10 / seconds, size / 10 / _alone(_tiktoken, folder / "small.txt", cut)
-            print(f"speed, {file}: {ours:.1f} MB/s, tiktoken's batches {theirs:.1f}: {ours / theirs:.2f} x")
-        small, large = peaks["small.txt"], _alone(pipeline, folder / "large.txt")[1]
-        print(f"peak MB: {large:.0f} for {size} MB, {small:.0f} for {size / 10:g} MB: {large / small:.2f} x")
-        steps = 10 * size
-        speed, early, late = _alone(_load, folder / "large.txt.out", steps)
-        print(f"loader, 12 x 1,024: {speed / 1e6:.1f}M tokens/s")
-        print(f"its peak MB: {late:.0f} after {steps} steps, {early:.0f} after a tenth: {late / early:.2f} x")
+        if "speed" in measure:
+            _speed(Path(name), small)
+        if "memory" in measure:
+            _memory(Path(name), small, config.tokenizer)
+        if "loader" in measure:
+            _loader(Path(name), small)
 
 
 if __name__ == "__main__":

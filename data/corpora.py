@@ -1,30 +1,48 @@
 """The standard corpora. A file is downloaded only when the reading gets to it."""
 
+import hashlib
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from nanocope.cli.errors import require
-from nanocope.data.documents import TextFile, json_lines, nonempty, parquet
-from nanocope.data.download import download, hub
+import requests
+
+from nanocope.cli.errors import UserError, require
+from nanocope.data import hub
+from nanocope.data.documents import nonempty
+from nanocope.data.encoding import Chunk
 from nanocope.data.loader import Shard, Tokens
 from nanocope.data.output import DOWNLOADS, staged
-from nanocope.data.pipeline import Chunk, Config, store
+from nanocope.data.pipeline import Config, require_both, store, summarize
+from nanocope.data.records import json_texts, parquet_texts
+from nanocope.data.report import Report
 from nanocope.data.source_code import unix_lines
-from nanocope.data.split import Document, Plan, divide, given
+from nanocope.data.split import Document, Plan, by_lot, divide, document_lot, given
 from nanocope.data.tokenization import named
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
 SHAKESPEARE_SHA256 = "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"
-WIKITEXT = "Salesforce/wikitext/resolve/b08601e04326c79dfdd32d625aee71d232d685c3/wikitext-103-raw-v1"
-FINEWEB_EDU = "HuggingFaceFW/fineweb-edu/resolve/87f09149ef4734204d70ed1d046ddc9ca3f2b8f9/sample/10BT"
-FINEWEB = "kjj0/fineweb10B-gpt2/resolve/main"
-CODEPARROT = "codeparrot/codeparrot-clean/resolve/main"
+# Data sets on the Hub, and their revisions.
+WIKITEXT = "Salesforce/wikitext", "b08601e04326c79dfdd32d625aee71d232d685c3"
+FINEWEB_EDU = "HuggingFaceFW/fineweb-edu", "87f09149ef4734204d70ed1d046ddc9ca3f2b8f9"
+FINEWEB = "kjj0/fineweb10B-gpt2", "main"
+CODEPARROT = "codeparrot/codeparrot-clean", "main"
 
 
-def fetch(config: Config, place: str, names: Iterable[str]) -> Iterator[Path]:
-    return (download(f"{hub()}/datasets/{place}/{name}", config.folder / DOWNLOADS) for name in names)
+def fetch(config: Config, data_set: tuple[str, str], names: Iterable[str]) -> Iterator[Path]:
+    repo, revision = data_set
+    for name in names:
+        path = hub.download(repo, name, repo_type="dataset", revision=revision, cache_dir=config.folder / DOWNLOADS)
+        # The client checks only the size. It links to a file named after the SHA-256 that the Hub announced.
+        stored = path.resolve()
+        if re.fullmatch("[0-9a-f]{64}", stored.name):
+            with stored.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            if digest != stored.name:
+                stored.unlink()
+                path.unlink()
+                raise UserError(f"{name} of {repo} came with the wrong SHA-256; run this again")
+        yield path
 
 
 def own_split(config: Config) -> None:
@@ -32,14 +50,22 @@ def own_split(config: Config) -> None:
 
 
 def shakespeare(config: Config) -> Plan:
-    text = TextFile(download(SHAKESPEARE, config.folder / DOWNLOADS, SHAKESPEARE_SHA256))
+    try:
+        response = requests.get(SHAKESPEARE, timeout=60)
+        response.raise_for_status()
+    except requests.RequestException as error:
+        cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+        raise UserError(f"cannot download {SHAKESPEARE}: {cause}; run this again, or give a local file") from error
+    intact = hashlib.sha256(response.content).hexdigest() == SHAKESPEARE_SHA256
+    require(intact, f"{SHAKESPEARE} came with the wrong SHA-256; run this again, or give a local file")
+    text = Document([response.content.decode()])
     return divide(lambda _: iter([text]), config.val_fraction or 0.1)
 
 
 def wikitext103(config: Config) -> Plan:
     def read(split: str, count: int) -> Iterator[str]:
-        paths = fetch(config, WIKITEXT, (f"{split}-{i:05}-of-{count:05}.parquet" for i in range(count)))
-        return articles(line for path in paths for line in parquet(path, "text"))
+        names = (f"wikitext-103-raw-v1/{split}-{i:05}-of-{count:05}.parquet" for i in range(count))
+        return articles(line for path in fetch(config, WIKITEXT, names) for line in parquet_texts(path, "text"))
 
     own_split(config)
     return given(lambda: read("train", 2), lambda: read("validation", 1))
@@ -58,17 +84,17 @@ def articles(lines: Iterable[str]) -> Iterator[str]:
 
 
 def fineweb_edu(config: Config) -> Plan:
-    def read(skipped: Counter[str]) -> Iterator[Document]:
-        for path in fetch(config, FINEWEB_EDU, (f"{i:03}_00000.parquet" for i in range(14))):
-            yield from nonempty(parquet(path, "text"), skipped)
+    def read(report: Report) -> Iterator[Document]:
+        for path in fetch(config, FINEWEB_EDU, (f"sample/10BT/{i:03}_00000.parquet" for i in range(14))):
+            yield from nonempty(parquet_texts(path, "text"), path, report)
 
-    return divide(read, config.val_fraction or 0.01)  # 100M tokens, as fineweb has
+    return by_lot(read, config.val_fraction or 0.01, document_lot)  # 100M tokens, as fineweb has
 
 
 def codeparrot(config: Config) -> Plan:
     def read(numbers: Iterable[int]) -> Iterator[str]:
         for path in fetch(config, CODEPARROT, (f"file-{i:012}.json.gz" for i in numbers)):
-            yield from map(unix_lines, json_lines(path, "content"))
+            yield from map(unix_lines, json_texts(path, "content"))
 
     own_split(config)
     return given(lambda: read(range(1, 54)), lambda: read([54]))
@@ -87,11 +113,13 @@ def copy_fineweb(config: Config) -> None:
                 stop = min(len(tokens), room)
                 for start in range(0, stop, 1 << 20):
                     yield split, tokens.read(start, min(start + (1 << 20), stop))
-                if not (room := room - stop):
+                room -= stop
+                if not room:
                     break
 
     own_split(config)
     require(config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu")
     with staged(config.folder, config.overwrite) as scratch:
-        summary = store(scratch, gpt2, chunks())
-    print(f"{config.folder}: {summary}")
+        counts, documents = store(scratch, gpt2, chunks())
+        require_both(counts)
+    summarize(config.folder, gpt2, counts, documents)

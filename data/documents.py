@@ -1,54 +1,122 @@
-"""Read documents from plain text, JSON Lines and Parquet files, gzipped or not."""
+"""Choose the files that hold a text corpus, and read their documents."""
 
-import codecs
-import contextlib
-import gzip
-import io
-import json
-import zlib
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from nanocope.cli.errors import UserError, extra, require
+from nanocope.cli.errors import UserError, require
+from nanocope.data import records
+from nanocope.data.files import LFS_POINTER, TextFile, marked_encoding, open_bytes
 from nanocope.data.output import FILES
-from nanocope.data.split import BLOCK, Document
-from nanocope.data.tokenization import well_formed
-from nanocope.data.trees import walk
+from nanocope.data.report import Report, Tally
+from nanocope.data.split import Document
+from nanocope.data.trees import expand, named_files, walk
 
-MAX_RECORD = 32 << 20  # a record is held in memory whole, several times over
-TOO_LONG = f"is over the limit of {MAX_RECORD >> 20} MiB for a record; split it, or save it as plain text"
-ONE_A_LINE = "JSON Lines has one whole object on each line"
-JSON_SUFFIXES = {".json", ".jsonl", ".jsonlines", ".ndjson"}
-BOMS = {  # UTF-32's mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+FORMATS = {  # the last of these suffixes in a name decides: a.json.txt is text, and a.jsonl.1.gz is not
+    "text": ".txt .text .md .markdown .rst .html .htm .tex .log .py",
+    "JSON Lines": ".jsonl .jsonlines .ndjson",
+    "JSON": ".json",
+    "table": ".csv .tsv .tab",
+    "Parquet": ".parquet",
+    "Arrow": ".arrow .arrows .feather",
 }
+FORMAT_OF = {suffix: name for name, suffixes in FORMATS.items() for suffix in suffixes.split()}
+RECORD_FORMATS = set(FORMATS) - {"text"}
+NOT_TEXT = r"(?i).*\.(pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|epub|png|jpe?g|gif|webp|mp[34]|wav|zip|7z|rar|tar|tgz)"
+# What lies beside a data set's shards: its card and licence, its loading script, and what tools leave.
+CARD = r"(?i)(readme|licen[cs]e|copying|notice|citation|authors|changelog|datasheet|data(set)?[-_]?card)([-_.].*)?"
+METADATA = (
+    r"(?i)(dataset[-_](infos?|dict|metadata)|state|metadata|manifest|croissant|datapackage)\.json"
+    r"|_success|_(common_)?metadata|(md5|sha\d+|check)sums?(\.txt)?|cache-[0-9a-f]{16}.*\.arrow"
+    r"|.*\.(py|ya?ml|cff|dvc|lock|md5|sha\d+|crc)"
+)
 
 
-def documents(roots: list[Path], field: str, encoding: str, skipped: Counter[str]) -> Iterator[Document]:
-    for path in walk(roots, unwanted, skipped):
-        with open_bytes(path) as file:
-            head = file.read(4096)
-        suffixes = {suffix.lower() for suffix in path.suffixes}
-        start = head.decode(marked_encoding(head) or encoding, "replace")
-        if not start:
-            skipped["empty"] += 1
-        elif head.startswith(b"PAR1\x15") or ".parquet" in suffixes:
-            yield from nonempty(parquet(path, field), skipped)
-        elif binary(start):
+@dataclass
+class Options:
+    field: str | None = None  # as the user gave it
+    encoding: str = "utf-8"
+    quotes: bool = True
+
+
+class Corpus:
+    """The files are chosen once, before any is read in full."""
+
+    def __init__(self, patterns: list[str], options: Options) -> None:
+        self.options, self.named = options, named_files(patterns)
+        self.formats: dict[Path, str] = {}  # of the files to read
+        self.skipped = Tally()
+        self.unreadable: list[tuple[int, str]] = []  # the size of each such file, and what is wrong with it
+
+        paths = list(walk(expand(patterns), unwanted, self.skipped))
+        cards = {path for path in paths if path not in self.named and is_card(path)}
+        for path in paths:
+            if path not in cards:
+                self.examine(path)
+        # Among plain texts, a README is one more text.
+        is_data_set = RECORD_FORMATS & set(self.formats.values()) or any(map(marks_data_set, paths))
+        for path in sorted(cards):
+            if is_data_set or format_by_name(path) != "text":
+                self.skipped.add("card, licence or metadata", path)
+            else:
+                self.examine(path)
+        self.formats = {path: self.formats[path] for path in paths if path in self.formats}  # in the walk's order
+        self.check()
+
+    def examine(self, path: Path) -> None:
+        kind = format_of(path, self.options.encoding)
+        if kind == "empty":
+            self.skipped.add(kind, path)
+        elif kind == "binary":
             advice = "unpack or convert it; for UTF-16 with no byte-order mark pass --encoding=utf-16-le"
-            require(path not in roots, f"{path} is binary, not {encoding} text: {advice}")
-            skipped["binary"] += 1
-        elif suffixes & JSON_SUFFIXES:
-            yield from nonempty(json_lines(path, field, encoding), skipped)
+            self.cannot_read(path, kind, f"{path} is binary, not {self.options.encoding} text: {advice}")
         else:
-            yield TextFile(path, encoding)
+            try:
+                if kind in ("JSON", "table"):  # these may be anything; the other formats of records are shards
+                    next(self.texts(path, kind), None)
+                self.formats[path] = kind
+            except records.NoField as error:
+                self.cannot_read(path, f"without field {self.options.field or 'text'!r}", str(error))
+
+    def cannot_read(self, path: Path, reason: str, message: str) -> None:
+        require(path not in self.named, message)
+        self.skipped.add(reason, path)
+        self.unreadable.append((path.stat().st_size, message))
+
+    def check(self) -> None:
+        lost = sum(size for size, _ in self.unreadable)
+        kept = sum(path.stat().st_size for path in self.formats)
+        if lost > kept:
+            raise UserError(
+                f"{lost / (lost + kept):.0%} of the bytes are in files that cannot be read (skipped: {self.skipped}); "
+                f'to do without them, name the others, as in "FOLDER/**/*.txt".\n{max(self.unreadable)[1]}'
+            )
+        require(self.formats, f"found no text to prepare (skipped: {self.skipped}); check the paths and flags")
+        require(
+            self.options.field is None or RECORD_FORMATS & set(self.formats.values()),
+            f"--field={self.options.field} applies to nothing: only plain text was found, such as "
+            f"{next(iter(self.formats))} (skipped: {self.skipped}); drop it, or name the files .jsonl, .json or .csv",
+        )
+
+    def texts(self, path: Path, kind: str) -> Iterator[str]:
+        field = self.options.field or "text"
+        if kind == "Parquet":
+            return records.parquet_texts(path, field)
+        if kind == "Arrow":
+            return records.arrow_texts(path, field)
+        if kind == "table":
+            return records.table_texts(path, field, self.options.encoding, self.options.quotes)
+        return records.json_texts(path, field, self.options.encoding)
+
+    def read(self, report: Report) -> Iterator[Document]:
+        report.skipped.update(self.skipped)
+        for path, kind in self.formats.items():
+            report.used.add(kind, path)
+            if kind == "text":
+                yield Document(TextFile(path, self.options.encoding))
+            else:
+                yield from nonempty(self.texts(path, kind), path, report)
 
 
 def unwanted(root: Path, path: Path) -> str:
@@ -57,117 +125,48 @@ def unwanted(root: Path, path: Path) -> str:
     return "prepared data" if path.name in FILES and (path.parent / "train.bin").exists() else ""
 
 
-def binary(start: str) -> bool:
-    """A stray NUL is no proof, and bytes that do not decode may be text in another encoding."""
-    return "\0" in start and start.count("\0") + start.count("\ufffd") > 2 + len(start) / 100
+def is_card(path: Path) -> bool:
+    if re.fullmatch(CARD, path.name):
+        return format_by_name(path) == "text"  # notice-001.jsonl is a shard
+    return re.fullmatch(METADATA, path.name) is not None
 
 
-def nonempty(texts: Iterator[str], skipped: Counter[str]) -> Iterator[Document]:
+def marks_data_set(path: Path) -> bool:
+    """A compressed shard, the Hub's or Kaggle's metadata, or a card, which starts with the Hub's."""
+    if path.name == "README.md":
+        with open(path, "rb") as file:
+            return file.readline(9).strip() == b"---"
+    return path.suffix in (".gz", ".bz2", ".xz", ".zst") or path.name.startswith(("dataset_info", "dataset-metadata"))
+
+
+def format_by_name(path: Path) -> str:
+    known = [FORMAT_OF[suffix.lower()] for suffix in path.suffixes if suffix.lower() in FORMAT_OF]
+    return known[-1] if known else "text"
+
+
+def format_of(path: Path, encoding: str) -> str:
+    """One of FORMATS, or else empty or binary."""
+    if re.fullmatch(NOT_TEXT, path.name):
+        return "binary"
+    with open_bytes(path) as file:
+        head = file.read(4096)
+    require(not head.startswith(LFS_POINTER), f"{path} is only a Git LFS pointer; run `git lfs pull` in its clone")
+    start = head.decode(marked_encoding(head) or encoding, "replace")
+    kind = format_by_name(path)
+    if not start:
+        return "empty"
+    if head.startswith(b"PAR1\x15") or kind == "Parquet":
+        return "Parquet"
+    if head.startswith(b"ARROW1\0\0") or kind == "Arrow":
+        return "Arrow"
+    # A stray NUL is no proof, and bytes that do not decode may be text in another encoding.
+    is_binary = "\0" in start and start.count("\0") + start.count("\ufffd") > 2 + len(start) / 100
+    return "binary" if is_binary or head.startswith(b"%PDF-") else kind
+
+
+def nonempty(texts: Iterable[str], path: Path, report: Report) -> Iterator[Document]:
     for text in texts:
         if text:
-            yield (text,)
+            yield Document((text,))
         else:
-            skipped["empty"] += 1
-
-
-def marked_encoding(head: bytes) -> str | None:
-    return next((encoding for bom, encoding in BOMS.items() if head.startswith(bom)), None)
-
-
-@contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
-    with open(path, "rb") as file:
-        try:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{path} is a truncated or damaged gzip file ({error}); get it again") from error
-
-
-@contextlib.contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """A byte-order mark decides the encoding, and every line ends in \\n."""
-    with open_bytes(path) as raw:
-        encoding = marked_encoding(raw.peek(4)) or encoding
-        with io.TextIOWrapper(raw, encoding) as file:
-            try:
-                yield file
-            except UnicodeError as error:
-                where = ""
-                if isinstance(error, UnicodeDecodeError):  # its object ends where the file stands now
-                    where = f" at byte offset {raw.tell() - len(error.object) + error.start}"
-                raise UserError(
-                    f"{path} is not {encoding}{where}; name its encoding, as in --encoding=cp1252"
-                ) from error
-
-
-@dataclass
-class TextFile:
-    """One document, of any size."""
-
-    path: Path
-    encoding: str = "utf-8"
-
-    def __iter__(self) -> Iterator[str]:
-        with open_text(self.path, self.encoding) as file:
-            while block := file.read(BLOCK):
-                yield block
-
-
-def json_lines(path: Path, field: str, encoding: str = "utf-8") -> Iterator[str]:
-    decoder = json.JSONDecoder(strict=False)  # a raw tab in a string has only one meaning
-    with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD + 1), ""), 1):
-            if len(line) > MAX_RECORD:
-                raise UserError(f"{path}, line {number} {TOO_LONG}")
-            if not (line := line.lstrip("\ufeff").strip()):  # joined files have marks in the middle
-                continue
-            if line.startswith("["):
-                raise UserError(f"{path}, line {number} starts an array, but {ONE_A_LINE}; try jq -c '.[]'")
-            try:
-                record = decoder.decode(line)
-            except (ValueError, RecursionError) as error:
-                cause = str(error).replace("line 1 ", "")
-                raise UserError(f"{path}, line {number} is not JSON ({cause}); {ONE_A_LINE}") from error
-            if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number} is not a JSON object; {ONE_A_LINE}")
-            if not isinstance(record.get(field), str):
-                raise no_text(f"{path}, line {number}", field, list(record), record.get(field))
-            yield well_formed(record[field])
-
-
-def parquet(path: Path, field: str) -> Iterator[str]:
-    arrow, reader = extra("pyarrow"), extra("pyarrow.parquet")
-    number = 0
-    with open_bytes(path) as file:
-        try:
-            table = reader.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)  # not a row group at once
-            fields = table.schema_arrow.names
-            if field not in fields:
-                raise no_text(str(path), field, fields, None)
-            size = row_size(table.metadata, field)
-            require(size <= MAX_RECORD + 1024, f"a row of {path} {TOO_LONG}")  # known without unpacking it
-            for batch in table.iter_batches(min(64, 1 + MAX_RECORD // size), columns=[field], use_threads=False):
-                for value in batch[field].to_pylist():
-                    number += 1
-                    text = value.decode() if isinstance(value, bytes) else value
-                    if not isinstance(text, str):
-                        raise no_text(f"{path}, row {number}", field, fields, text)
-                    if len(text) > MAX_RECORD:
-                        raise UserError(f"{path}, row {number} {TOO_LONG}")
-                    yield text
-        except (arrow.ArrowException, OSError, UnicodeError) as error:
-            cause = str(error).partition("\n")[0]
-            raise UserError(f"{path} is truncated, damaged or not Parquet ({cause}); get it again") from error
-
-
-def row_size(metadata: Any, field: str) -> int:
-    """The mean bytes of a value, in the row group where that is largest."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    columns = (group.column(i) for group in groups for i in range(group.num_columns))
-    sizes = (c.total_uncompressed_size // max(c.num_values, 1) for c in columns if c.path_in_schema == field)
-    return max(sizes, default=0) + 1
-
-
-def no_text(where: str, field: str, fields: list[str], value: object) -> UserError:
-    fault = "missing" if field not in fields else "null" if value is None else f"{type(value).__name__}, not text"
-    return UserError(f"{where}: field {field!r} is {fault}; mend that, or choose a --field from {fields[:30]}")
+            report.skipped.add("empty", path)

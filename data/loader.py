@@ -1,6 +1,7 @@
 """Open prepared data (ours, nanoGPT's or llm.c's) and cut it into shuffled windows."""
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 import json
@@ -8,18 +9,20 @@ import mmap
 import os
 import pickle
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data.tokenization import Tokenizer, characters, from_spec, named
+from nanocope.data.tokenization import Ids, Tokenizer, Words, characters, from_spec, named
 
 VERSION = 1  # of meta.json
 SPLITS = ("train", "val")
-DTYPES = {"uint16": "<u2", "uint32": "<u4"}
+# All are read as unsigned, so that a negative id lies outside the vocabulary too.
+DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4", "int32": "<u4", "int64": "<u8"}
 LLMC_HEADER = 1024  # bytes: 256 int32, of which the first three are a magic number, a version and a count
 LLMC_GPT2, LLMC_LLAMA = 20240520, 20240801
 
@@ -106,22 +109,68 @@ class Dataset:
             )
 
 
-def open_dataset(name: str | Path) -> Dataset:
+def find_folder(name: str | Path) -> Path:
     """`name` is a folder, or the NAME of data/NAME."""
     folders = [path for path in (Path(name).expanduser(), Path("data", name)) if path.is_dir()]
-    require(folders, f"dataset {str(name)!r} is no folder, here or in data/; data/prepare_text.py makes one")
-    folder = next((path for path in folders if shard_paths(path, "train")), folders[0])
+    remedy = "make it with data/prepare_text.py, or pass --dataset=FOLDER if it has moved"
+    require(folders, f"dataset {str(name)!r} is no folder, here or in data/; {remedy}")
+    return next((path for path in folders if shard_paths(path, "train")), folders[0])
+
+
+def open_dataset(name: str | Path) -> Dataset:
+    folder = find_folder(name)
     tokenizer, dtype, counts = describe(folder)
     splits = []
     for split in SPLITS:
         paths = shard_paths(folder, split)
         require(paths, f"dataset {folder} has no {split}.bin; make it with data/prepare_text.py")
-        tokens = Tokens([Shard(path, dtype) for path in paths], tokenizer.vocab_size)
+        if dtype is None:
+            require_uint16(paths[0], tokenizer.vocab_size)
+        tokens = Tokens([Shard(path, dtype or "uint16") for path in paths], tokenizer.vocab_size)
         count = counts.get(split, len(tokens))
         require(count == len(tokens), truncated(paths[-1], len(tokens), count))
         tokens.read(0, min(len(tokens), 1 << 16))  # most wrong vocabularies show at once
         splits.append(tokens)
     return Dataset(folder, tokenizer, *splits)
+
+
+def require_uint16(path: Path, vocab_size: int) -> None:
+    """Nothing declares the width of these ids. Read at the wrong one, they may still lie in the vocabulary."""
+    raw = np.fromfile(path, np.uint8, 1 << 17)
+    if raw[:4].tobytes() == LLMC_GPT2.to_bytes(4, "little"):
+        return
+    ids = raw[: len(raw) // 2 * 2].view("<u2")
+    dtype = apparent_dtype(ids)
+    if dtype != "uint16":
+        problem = f"seems to hold {dtype} ids, not uint16"
+    elif path.stat().st_size % 2:
+        dtype, problem = "uint8", "is truncated in the middle of a token, or holds uint8 ids"
+    elif ids.max(initial=0) >= vocab_size:
+        problem = f"holds token id {ids.max()}, outside the vocabulary of {vocab_size}, or its ids are not uint16"
+    else:
+        return
+    meta: dict[str, object] = {"version": VERSION, "dtype": dtype}
+    if not (path.parent / "meta.pkl").exists():
+        meta["tokenizer"] = "byte" if dtype == "uint8" else "gpt2"
+    raise UserError(
+        f"{path} {problem}; declare the dtype ({', '.join(DTYPES)}) and the tokenizer in "
+        f"{path.parent / 'meta.json'}, as in {json.dumps(meta)}"
+    )
+
+
+def apparent_dtype(ids: np.ndarray) -> str:
+    """What a file seems to hold, given its start as uint16. Only a clear sign speaks against uint16."""
+    if len(ids) < 32 or len(np.unique(ids)) < 5:
+        return "uint16"
+    # Wider ids show as pairs whose upper half is 0, or next to it in the largest vocabularies.
+    if ids[1::2].max() < 4:
+        return "int32" if ids[2::4].any() else "int64"
+    # In real uint16 the lower bytes take all values, and the upper ones are often small. In uint8 the two are alike.
+    lower, upper = (np.bincount(half, minlength=256) / len(ids) for half in (ids % 256, ids // 256))
+    alike = np.abs(lower - upper).sum() < 0.4 and np.count_nonzero(lower) < 200
+    text = ids.tobytes().decode(errors="replace")[:-1]  # the last character may be cut
+    is_text = "\ufffd" not in text and min(text) >= "\t"
+    return "uint8" if alike or is_text else "uint16"
 
 
 def shard_paths(folder: Path, split: str) -> list[Path]:
@@ -139,25 +188,47 @@ class PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
-def describe(folder: Path) -> tuple[Tokenizer, str, dict[str, int]]:
-    """The tokenizer, the dtype, and the lengths of the splits where they are on record."""
-    path = next((p for p in (folder / "meta.json", folder / "meta.pkl") if p.exists()), None)
-    if path is None:  # nanoGPT and llm.c write nothing for GPT-2 tokens
-        return named("gpt2"), "uint16", {}
-    try:
-        if path.suffix == ".pkl":
-            with path.open("rb") as file:
-                itos = PlainUnpickler(file).load()["itos"]
-            chars = [itos[i] for i in range(len(itos))]
-            require(all(len(char) == 1 for char in chars), "itos must hold single characters")
-            return characters("".join(chars)), "uint16", {}
+def describe(folder: Path) -> tuple[Tokenizer, str | None, dict[str, int]]:
+    """The tokenizer, and the dtype and the lengths of the splits where they are on record."""
+    path = folder / "meta.json"
+    if not path.exists():
+        return nanogpt_tokenizer(folder), None, {}
+    with reading(path):
         meta = json.loads(path.read_bytes())
         require(meta["version"] <= VERSION, f"format {meta['version']} needs a newer nanocope")
-        require(meta["dtype"] in DTYPES, f"unknown dtype {meta['dtype']}")
-        return from_spec(meta["tokenizer"]), meta["dtype"], dict(meta.get("tokens", {}))
-    except (pickle.UnpicklingError, EOFError, LookupError, TypeError, ValueError) as error:
+        require(meta["dtype"] in DTYPES, f"dtype {meta['dtype']} is none of {', '.join(DTYPES)}")
+        if "tokenizer" not in meta:
+            tokenizer = nanogpt_tokenizer(folder)
+        elif isinstance(meta["tokenizer"], str):  # written by hand
+            tokenizer = named(meta["tokenizer"])
+        else:
+            tokenizer = from_spec(meta["tokenizer"])
+        return tokenizer, meta["dtype"], dict(meta.get("tokens", {}))
+
+
+def nanogpt_tokenizer(folder: Path) -> Tokenizer:
+    path, gpt2 = folder / "meta.pkl", named("gpt2")
+    if not path.exists():  # nanoGPT and llm.c write nothing for GPT-2 tokens
+        return gpt2
+    with reading(path), path.open("rb") as file:
+        meta = dict(PlainUnpickler(file).load())
+        itos = meta.get("itos") or {i: token for token, i in meta.get("stoi", {}).items()}
+        if not isinstance(itos, dict):
+            itos = dict(enumerate(itos))
+        tokens: list[Any] = [itos.get(i) for i in range(len(itos))]
+        if tokens and all(isinstance(token, str) for token in tokens):
+            return characters("".join(tokens)) if all(len(token) == 1 for token in tokens) else Words(tokens)
+        size = int(meta["vocab_size"])
+        return gpt2 if size == gpt2.vocab_size else Ids(size, None, name="ids")
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pickle.UnpicklingError, EOFError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UserError(f"cannot use {path}: {cause}; prepare the data again") from error
+        raise UserError(f"cannot use {path}: {cause}; mend it, or prepare the data again") from error
 
 
 def truncated(path: Path, length: int, count: int) -> str:

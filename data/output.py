@@ -36,14 +36,25 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=folder) as scratch:
             yield Path(scratch)
             require(os.path.isdir(scratch), f"another run is preparing {folder}; run one at a time")
-            for name in reversed(FILES):
-                (folder / name).unlink(missing_ok=True)
-            for name in FILES:
-                os.replace(Path(scratch, name), folder / name)
+            swap_in(Path(scratch), folder)
         shutil.rmtree(folder / DOWNLOADS, ignore_errors=True)
     finally:
         if new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def swap_in(scratch: Path, folder: Path) -> None:
+    """Move the earlier files aside and the new ones in. If a move fails or is interrupted, undo them all."""
+    moves = [(folder / name, scratch / f"earlier-{name}") for name in reversed(FILES) if (folder / name).exists()]
+    moves += [(scratch / name, folder / name) for name in FILES]
+    try:
+        for source, target in moves:
+            os.replace(source, target)
+    except BaseException:
+        for source, target in reversed(moves):
+            if not source.exists():
+                os.replace(target, source)
+        raise
 
 
 def write(folder: Path, tokenizer: Tokenizer, chunks: Iterable[tuple[str, np.ndarray]]) -> dict[str, int]:

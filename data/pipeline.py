@@ -1,33 +1,32 @@
 """What the two scripts share: their flags, and the way from documents to token files."""
 
 import io
-import itertools
-import os
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from nanocope.cli.errors import UserError, require
+from nanocope.data.encoding import Chunk, count_tokens, rooms, tokenize
 from nanocope.data.output import staged, write
-from nanocope.data.split import Part, Plan, tally
-from nanocope.data.tokenization import PIECE, Characters, Tokenizer, code_points, named, pieces
+from nanocope.data.report import Report
+from nanocope.data.split import PROMISE, Plan, is_fair
+from nanocope.data.tokenization import Tokenizer
+from nanocope.data.tokenizer_choice import tokenizer_maker
 
-Chunk = tuple[str, np.ndarray]  # a split's name, and ids for it
-Batch = list[tuple[str, str | None]]  # a split's name, and a piece of text or None for end-of-text
-NO_CHARACTER = sys.maxunicode + 1
+FEW = {"train": 10_000, "val": 1_000}  # tokens, below which a split gets a warning
 
 
 @dataclass
 class Config:
     paths: list[str] = field(default_factory=list)  # files, folders and globs
     out_dir: str = ""  # the folder for train.bin, val.bin and meta.json; required
-    tokenizer: str = "gpt2"  # char, byte, or any tiktoken encoding
+    tokenizer: str = "gpt2"  # byte, char, bpe:4096, hf:NAME, like:DATA_OR_RUN, or a tiktoken encoding
     val_fraction: float | None = None  # the share held out; auto is 0.1, or what the source has
     max_tokens: int | None = None  # the most training tokens, with val in proportion; auto takes all
     encoding: str = "utf-8"  # of files that do not declare theirs
@@ -54,21 +53,36 @@ class Config:
 
 def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
     with staged(config.folder, config.overwrite) as scratch:
-        tokenizer = None if config.tokenizer == "char" else named(config.tokenizer)
-        if tokenizer:
-            tokenizer.load()  # before a long download, and before the threads all ask for it
+        make_tokenizer = tokenizer_maker(config.tokenizer, config.limit)  # fails before a long download
         plan = make_plan()
-        tokenizer = tokenizer or alphabet(plan, config.limit)
-        skipped: Counter[str] = Counter()
-        # Text past max_tokens is encoded and dropped, and may hold characters that the rest lacks.
-        encode = tokenizer.look_up if isinstance(tokenizer, Characters) else tokenizer.encode_piece
-        chunks = tokenize(plan, encode, tokenizer.eot, config.limit, skipped)
-        summary = store(scratch, tokenizer, chunks)
-    print(f"{config.folder}: {summary}\nskipped: {tally(skipped)}")
+
+        # The plan goes by characters. Should the tokens then miss val_fraction, it is made again by tokens.
+        for is_last in False, True:
+            tokenizer, encode = make_tokenizer(plan)
+            report = Report()
+            eot = None if plan.single else tokenizer.eot
+            counts, documents = store(scratch, tokenizer, tokenize(plan, encode, eot, config.limit, report))
+            share = counts["val"] / max(1, sum(counts.values()))
+            is_full = counts == rooms(plan, config.limit)
+            missed = plan.redo is not None and not is_full and not is_fair(share, plan.fraction, PROMISE)
+            if is_last or not missed or plan.redo is None:
+                break
+            plan = plan.redo(partial(count_tokens, encode))
+        require_both(counts)
+
+    summarize(config.folder, tokenizer, counts, documents)
+    print(f"split: {plan.method}, with {share:.1%} of the tokens in val")
+    if report.used.counts:
+        print(f"read: {report.used}")
+    print("skipped:", "\n         ".join(report.skipped.entries()))
+    if missed:
+        warn(f"the documents are too few, short or alike to hold out --val_fraction={plan.fraction}; give more")
+    if tokenizer.eot is None and not plan.single:
+        warn("this tokenizer has no end-of-text token, so nothing separates the documents")
 
 
-def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> str:
-    """Write the chunks, showing progress, and sum them up."""
+def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[dict[str, int], Counter[str]]:
+    """Write the chunks, showing progress. Return the numbers of tokens and of documents in each split."""
     documents: Counter[str] = Counter()
     unfinished = {}
 
@@ -81,76 +95,28 @@ def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> str:
                 yield split, ids
 
     counts = write(folder, tokenizer, watched())
-    lines = [f"{tokenizer.spec['name']} tokenizer, vocabulary of {tokenizer.vocab_size:,}"]
+    documents.update(split for split in unfinished if unfinished[split])
+    return counts, documents
+
+
+def require_both(counts: dict[str, int]) -> None:
     for split, count in counts.items():
-        require(count, f"no text was left for the {split} split; give more, or another --val_fraction")
-        n = documents[split] + unfinished[split]
-        lines.append(f"{split}: {count:,} tokens, {n:,} document{'s' * int(n != 1)}")
-    return "\n".join(lines)
+        require(
+            count,
+            f"nothing is left for the {split} split: the documents are too few, too short or all the same; "
+            "give more text, or another --val_fraction",
+        )
 
 
-def alphabet(plan: Plan, limit: int) -> Tokenizer:
-    """Read the text once more, to list its characters."""
-    seen = np.zeros(NO_CHARACTER + 1, bool)
-    for _, points in tokenize(plan, code_points, NO_CHARACTER, limit, Counter()):
-        seen[points] = True
-    return Characters("".join(map(chr, np.flatnonzero(seen[:-1]))), eot=not plan.single)
+def summarize(folder: Path, tokenizer: Tokenizer, counts: dict[str, int], documents: Counter[str]) -> None:
+    print(f"{folder}: {tokenizer.spec['name']} tokenizer, vocabulary of {tokenizer.vocab_size:,}")
+    for split, count in counts.items():
+        noun = "document" if documents[split] == 1 else "documents"
+        print(f"{split}: {count:,} tokens, {documents[split]:,} {noun}")
+    few = [f"{split} has only {count:,} tokens" for split, count in counts.items() if count < FEW[split]]
+    if few:
+        warn(f"{' and '.join(few)}: very few to learn or measure from, and block_size must be less; give more text")
 
 
-def tokenize(
-    plan: Plan, encode: Callable[[str], np.ndarray], eot: int | None, limit: int, skipped: Counter[str]
-) -> Iterator[Chunk]:
-    """The plan's ids, in order, up to `limit` of them for training."""
-    end = np.array([eot or 0], np.uint32)
-
-    def work(batch: Batch) -> list[Chunk]:
-        ids: dict[str, list[np.ndarray]] = {}
-        for split, piece in batch:
-            ids.setdefault(split, []).append(end if piece is None else encode(piece))
-        return [(split, np.concatenate(arrays)) for split, arrays in ids.items()]
-
-    room = {"train": limit, "val": max(1, round(limit * plan.fraction / (1 - plan.fraction)))}
-
-    def wanted(split: str, document: Iterable[str]) -> Part:
-        return split, itertools.takewhile(lambda _: room[split], document)
-
-    for splits, parts in plan.passes.items():
-        jobs = batches(itertools.starmap(wanted, parts(skipped)), plan.single)
-        for split, ids in itertools.chain.from_iterable(in_threads(work, jobs)):
-            if len(ids := ids[: room[split]]):
-                room[split] -= len(ids)
-                yield split, ids
-            if not any(room[name] for name in splits):
-                break
-
-
-def batches(parts: Iterable[Part], single: bool) -> Iterator[Batch]:
-    """Cut long documents and gather short ones, so that each batch is worth a thread's while."""
-    batch: Batch = []
-    size = 0
-    for split, document in parts:
-        for _, piece in pieces(document):
-            if size >= PIECE:
-                yield batch
-                batch, size = [], 0
-            batch.append((split, piece))
-            size += len(piece) + 1
-        if not single:
-            batch.append((split, None))
-    yield batch
-
-
-def in_threads(work: Callable[[Batch], list[Chunk]], jobs: Iterable[Batch]) -> Iterator[list[Chunk]]:
-    """Like Executor.map, which would read all its input first. tiktoken releases the GIL."""
-    pending: deque[Future[list[Chunk]]] = deque()
-    threads = cores()
-    with ThreadPoolExecutor(threads) as pool:
-        for job in jobs:
-            pending.append(pool.submit(work, job))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)

@@ -3,7 +3,6 @@
 import re
 import sys
 import sysconfig
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -16,11 +15,12 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data.corpora import codeparrot
-from nanocope.data.gitignore import Ignored
+from nanocope.data.gitignore import Ignored, absolute
 from nanocope.data.pipeline import Config, prepare
-from nanocope.data.source_code import LANGUAGES, VENDORED, keep_written, read_files
+from nanocope.data.report import Report
+from nanocope.data.source_code import LANGUAGES, VENDORED, read_sources
 from nanocope.data.split import Document, divide
-from nanocope.data.trees import expand, walk
+from nanocope.data.trees import expand, named_files, walk
 
 
 @dataclass
@@ -39,10 +39,31 @@ def _suffixes(languages: list[str]) -> set[str]:
     return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
 
 
-def trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counter[str]) -> Iterator[Document]:
+def _repository(roots: set[Path], path: Path) -> str:
+    """The name of the file's checkout, or else of the named folder that holds it.
+
+    If just one folder was named, each folder in it counts as a repository.
+    """
+    below = path = absolute(path)
+    for folder in path.parents:
+        if (folder / ".git").exists():
+            return folder.name
+        if folder in roots:
+            return below.name if len(roots) == 1 and below != path else folder.name
+        below = folder
+    return path.parent.name
+
+
+def _trees(roots: list[Path], config: _CodeConfig, report: Report) -> Iterator[Document]:
+    suffixes, named = _suffixes(config.languages), named_files(config.paths)
+    for path in sorted(named):
+        wanted = not config.languages or path.suffix.lower() in suffixes
+        require(wanted, f"{path} is in none of the --languages; leave it out, or add its suffix to them")
     ignored = cache(Ignored)
 
     def unwanted(root: Path, path: Path) -> str:
+        if path in named:
+            return ""
         if path != root and path.is_dir():
             if re.fullmatch(VENDORED, path.name) or (path / "pyvenv.cfg").exists():
                 return "vendored"
@@ -52,21 +73,23 @@ def trees(roots: list[Path], suffixes: set[str], encoding: str, skipped: Counter
             return "ignored"
         return "other language" if path.is_file() and path.suffix.lower() not in suffixes else ""
 
-    return keep_written(read_files(walk(roots, unwanted, skipped), encoding, skipped), skipped)
+    repository = partial(_repository, set(map(absolute, roots)))
+    return read_sources(walk(roots, unwanted, report.skipped), report, config.encoding, named, repository)
 
 
-def standard_library(skipped: Counter[str]) -> Iterator[Document]:
+def standard_library(report: Report) -> Iterator[Document]:
     """Without its tests, which only some installations have."""
 
     def unwanted(root: Path, path: Path) -> str:
         if not path.is_dir():
             return "" if path.suffix == ".py" else "other language"
+        if path.name == "__pycache__":
+            return "generated"
         if path.name in ("test", "tests", "idle_test"):
             return "tests"
         return "vendored" if re.fullmatch(VENDORED, path.name) else ""
 
-    paths = walk([Path(sysconfig.get_path("stdlib"))], unwanted, skipped)
-    return keep_written(read_files(paths, "utf-8", skipped), skipped)
+    return read_sources(walk([Path(sysconfig.get_path("stdlib"))], unwanted, report.skipped), report)
 
 
 def main(argv: list[str]) -> None:
@@ -77,7 +100,7 @@ def main(argv: list[str]) -> None:
     if config.source == "codeparrot":
         prepare(config, partial(codeparrot, config))
     else:
-        read = partial(trees, expand(config.paths), suffixes, config.encoding) if config.paths else standard_library
+        read = partial(_trees, expand(config.paths), config) if config.paths else standard_library
         prepare(config, partial(divide, read, config.val_fraction or 0.1))
 
 

@@ -12,32 +12,35 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data import corpora
-from nanocope.data.documents import documents
+from nanocope.data.documents import Corpus, Options
 from nanocope.data.pipeline import Config, prepare
 from nanocope.data.split import divide
-from nanocope.data.trees import expand
 
 _Source = Literal["shakespeare", "wikitext103", "fineweb_edu", "fineweb"]
 
 
 @dataclass
 class _TextConfig(Config):
-    """Turn plain text, JSON Lines and Parquet files, or a standard corpus, into training data."""
+    """Turn plain text, JSON, CSV, Parquet and Arrow files, or a standard corpus, into training data."""
 
     source: _Source | None = None  # in place of paths: shakespeare, wikitext103, fineweb_edu or fineweb
-    field: str = "text"  # where a JSON Lines or Parquet record has its text
+    field: str | None = None  # the field or column that holds the text, such as body or doc.text; auto is text
+    quotes: bool = True  # False for a table in which a quotation mark is plain text, as in many TSV files
 
 
 def main(argv: list[str]) -> None:
     config = configure(_TextConfig, argv)
     require(bool(config.paths) != bool(config.source), "give either paths or a --source, such as shakespeare")
+    if config.source:
+        own = "text" if config.source in ("wikitext103", "fineweb_edu") else None
+        require(config.field in (None, own), f"--field applies to nothing in --source={config.source}; drop it")
     if config.source == "fineweb":
         corpora.copy_fineweb(config)
     elif config.source:
         prepare(config, partial(getattr(corpora, config.source), config))
     else:
-        read = partial(documents, expand(config.paths), config.field, config.encoding)
-        prepare(config, partial(divide, read, config.val_fraction or 0.1))
+        options = Options(config.field, config.encoding, config.quotes)
+        prepare(config, lambda: divide(Corpus(config.paths, options).read, config.val_fraction or 0.1))
 
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ import hashlib
 import io
 import re
 import tokenize
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
-from nanocope.data.documents import marked_encoding
+from nanocope.cli.errors import UserError
+from nanocope.data.files import LFS_POINTER, marked_encoding, not_in_encoding
+from nanocope.data.report import Report
 from nanocope.data.split import Document
 
 LANGUAGES = {
@@ -50,20 +51,58 @@ GENERATED_NAME = r"(_pb2(_grpc)?|\.pb|\.generated|\.designer)\.\w+$"
 MAX_FILE = 8 << 20  # bytes; no one wrote more by hand
 
 
-def read_files(paths: Iterable[Path], encoding: str, skipped: Counter[str]) -> Iterator[str]:
+class Unreadable(UserError):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason  # for the summary
+
+
+def read_sources(
+    paths: Iterable[Path],
+    report: Report,
+    encoding: str = "utf-8",
+    named: Collection[Path] = (),
+    repository: Callable[[Path], str] = lambda _: "",
+) -> Iterator[Document]:
+    """Each text once. A `named` file is taken whoever wrote it, and stops the run if it cannot be read."""
+    seen = set()
     for path in paths:
-        if ".min." in path.name.lower():
-            skipped["minified"] += 1
-        elif re.search(GENERATED_NAME, path.name.lower()):
-            skipped["generated"] += 1
-        elif path.stat().st_size > MAX_FILE:
-            skipped[f"over {MAX_FILE >> 20} MiB"] += 1
+        try:
+            text = read_source(path, encoding)
+        except Unreadable as error:
+            if path in named:
+                raise
+            report.skipped.add(error.reason, path)
+            continue
+        digest = hashlib.sha256(text.encode()).digest()[:16]
+        if not text.strip():
+            report.skipped.add("empty", path)
+        elif digest in seen:
+            report.skipped.add("duplicate", path)
+        elif path not in named and (reason := machine_made(path.name, text)):
+            report.skipped.add(reason, path)
         else:
-            raw = path.read_bytes()
-            try:
-                yield raw.decode(marked_encoding(raw) or declared_encoding(raw) or encoding)
-            except (UnicodeError, LookupError):
-                skipped["binary" if b"\0" in raw else f"not {encoding} (see --encoding)"] += 1
+            seen.add(digest)
+            report.used.add(path.suffix.lower() or "other", path)
+            yield Document((text,), repository(path))
+
+
+def read_source(path: Path, encoding: str) -> str:
+    if path.stat().st_size > MAX_FILE:
+        reason = f"over {MAX_FILE >> 20} MiB"
+        raise Unreadable(reason, f"{path} is {reason}, too large for source code; data/prepare_text.py takes it")
+    raw = path.read_bytes()
+    if raw.startswith(LFS_POINTER):
+        raise Unreadable("awaiting `git lfs pull`", f"{path} is only a Git LFS pointer; run `git lfs pull`")
+    encoding = marked_encoding(raw) or declared_encoding(raw) or encoding
+    binary = Unreadable("binary", f"{path} is binary, not {encoding} source code; leave it out, or convert it")
+    try:
+        text = raw.decode(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise (binary if b"\0" in raw else Unreadable(f"not {encoding}", not_in_encoding(path, encoding))) from error
+    if "\0" in text:
+        raise binary
+    return unix_lines(text)
 
 
 def declared_encoding(raw: bytes) -> str | None:
@@ -75,27 +114,15 @@ def declared_encoding(raw: bytes) -> str | None:
     return None
 
 
-def keep_written(texts: Iterable[str], skipped: Counter[str]) -> Iterator[Document]:
-    seen = set()
-    for text in texts:
-        text = unix_lines(text)
-        digest = hashlib.sha256(text.encode()).digest()[:16]
-        if reason := flaw(text) or ("duplicate" if digest in seen else ""):
-            skipped[reason] += 1
-        else:
-            seen.add(digest)
-            yield (text,)
-
-
 def unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def flaw(text: str) -> str:
-    if "\0" in text:
-        return "binary"
-    if not text.strip():
-        return "empty"
+def machine_made(name: str, text: str) -> str:
+    if ".min." in name.lower():
+        return "minified"
+    if re.search(GENERATED_NAME, name.lower()):
+        return "generated"
     if len(text) > 1000 and len(text) > 200 * (text.count("\n") + 1):
         return "minified"
     if any(re.search(GENERATED_TEXT, line[:200]) for line in text[:2000].split("\n")[:10]):

@@ -29,7 +29,7 @@ BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byt
 class Tokenizer(ABC):
     """Its `spec` is plain data, which meta.json and checkpoints hold and `from_spec` reads."""
 
-    def __init__(self, vocab_size: int, eot: int | None, **spec: str) -> None:
+    def __init__(self, vocab_size: int, eot: int | None, **spec: Any) -> None:
         self.vocab_size, self.eot = vocab_size, eot
         self.spec: dict[str, Any] = {**spec, "vocab_size": vocab_size, "eot": eot}
 
@@ -47,6 +47,10 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[int]) -> bytes:
         """UTF-8, which may end in the middle of a character."""
         return b"".join(EOT.encode() if i == self.eot else self.decode_token(i) for i in map(int, ids))
+
+    def start_ids(self) -> list[int]:
+        """What a model expects before a text, such as Llama's <s>. `encode` adds nothing."""
+        return []
 
     def load(self) -> None:  # noqa: B027
         """Fetch the vocabulary now, and not on first use."""
@@ -88,19 +92,32 @@ class Characters(Tokenizer):
 
 
 class Words(Tokenizer):
-    """A task's vocabulary: words with spaces between them."""
+    """The vocabulary of a task, with spaces between its words, or a list of words from nanoGPT's meta.pkl."""
 
-    def __init__(self, words: str) -> None:
-        self.words = words.split()
+    def __init__(self, words: str | list[str]) -> None:
+        self.words = words.split() if isinstance(words, str) else words
         super().__init__(len(self.words), None, name="words", words=words)
 
     def encode_piece(self, piece: str) -> np.ndarray:
         for word in piece.split():
-            require(word in self.words, f"{word!r} is not one of this task's words: {' '.join(self.words[:30])}")
+            require(word in self.words, f"{word!r} is not one of this model's words: {' '.join(self.words[:30])}")
         return np.array([self.words.index(word) for word in piece.split()], np.int64)
 
     def decode_token(self, token: int) -> bytes:
         return self.words[token].encode() + b" "
+
+
+class Ids(Tokenizer):
+    """For tokens of which only the number is known. Its text is the ids themselves, with spaces between them."""
+
+    def encode_piece(self, piece: str) -> np.ndarray:
+        for word in piece.split():
+            is_id = word.isdecimal() and int(word) < self.vocab_size
+            require(is_id, f"this vocabulary is unknown, so give ids below {self.vocab_size} in place of {word!r}")
+        return np.array([int(word) for word in piece.split()], np.int64)
+
+    def decode_token(self, token: int) -> bytes:
+        return f"{token} ".encode()
 
 
 class Tiktoken(Tokenizer):
@@ -136,7 +153,6 @@ class HuggingFace(Tokenizer):
         self.encode("")
 
     def start_ids(self) -> list[int]:
-        """What the model expects before a text, such as Llama's <s>. `encode` adds nothing."""
         encoded = self.backend.encode("a", add_special_tokens=True)
         return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
 
@@ -145,6 +161,8 @@ class HuggingFace(Tokenizer):
         return np.array(encoded.ids, np.uint32)
 
     def encode_after(self, before: str, piece: str) -> np.ndarray:
+        if not before:
+            return self.encode_piece(piece)
         # SentencePiece puts a space before a text. Let `before` take it, and drop the ids of `before`.
         head, ids = self.encode_piece(before), self.encode_piece(before + piece)
         return ids[len(head) :] if np.array_equal(ids[: len(head)], head) else self.encode_piece(piece)
@@ -221,6 +239,8 @@ def from_spec(spec: dict[str, Any]) -> Tokenizer:
         return Characters(spec["chars"], spec["eot"] is not None)
     if spec["name"] == "byte":
         return Bytes(**spec)
+    if spec["name"] == "ids":
+        return Ids(**spec)
     return HuggingFace(**spec) if "json" in spec else Tiktoken(**spec)
 
 
@@ -249,7 +269,7 @@ def require_same_tokenizer(
     if same_tokenizer(checkpoint_spec, data_spec):
         return
     name = checkpoint_spec["name"]
-    if name == "words":
+    if name in ("words", "ids"):
         remedy = "choose the task or data that the model was trained on"
     else:
         # A vocabulary that was made from a corpus, or read from a folder, is surest to be found in the checkpoint.

@@ -2,35 +2,52 @@
 
 import glob
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from nanocope.cli.errors import require
+from nanocope.data.report import Tally
 
 
 def expand(patterns: list[str]) -> list[Path]:
     """Globs are expanded here too: Windows does not, and a quoted ** reaches any depth."""
     paths: list[Path] = []
     for pattern in map(os.path.expanduser, patterns):
-        matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+        matches = [pattern] if os.path.exists(pattern) else search(pattern)
         require(matches, f"no file or folder matches {pattern!r}; check the path")
         paths += map(Path, matches)
     return paths
 
 
-def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: Counter[str]) -> Iterator[Path]:
+def search(pattern: str) -> list[str]:
+    """Brackets are common in names. They are plain text in a folder that exists, or if nothing matches otherwise."""
+    folder = next((parent for parent in Path(pattern).parents if parent.is_dir()), Path())
+    rest = str(Path(pattern).relative_to(folder))
+    if pattern.endswith("/"):  # asks for folders only
+        rest += "/"
+    found = glob.glob(rest, root_dir=folder, recursive=True)
+    found = found or glob.glob(rest.replace("[", "[[]"), root_dir=folder, recursive=True)
+    return [os.path.join(folder, name) for name in sorted(found)]
+
+
+def named_files(patterns: list[str]) -> set[Path]:
+    """Those given by name, and not through a folder or a glob. Each is to be used or refused, never skipped."""
+    return {Path(path) for path in map(os.path.expanduser, patterns) if os.path.isfile(path)}
+
+
+def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: Tally) -> Iterator[Path]:
     """Every file once, following links. `unwanted(root, path)` gives a reason to pass over an entry."""
     seen: set[str] = set()
 
     def visit(root: Path, path: Path, above: tuple[str, ...]) -> Iterator[Path]:
         real = os.path.realpath(path)
         if reason := unwanted(root, path):
-            skipped[reason] += 1
+            skipped.add(reason, path)
         elif path.is_symlink() and any(Path(folder).is_relative_to(real) for folder in above):
-            skipped["link loop"] += 1
+            skipped.add("link loop", path)
         elif real in seen:
-            skipped.update(["duplicate"] * (path != root))  # a ** glob names a folder and all it holds
+            if path != root:  # a ** glob names a folder and all it holds
+                skipped.add("duplicate", path)
         elif path.is_dir():
             seen.add(real)
             for name in sorted(os.listdir(path)):
@@ -39,7 +56,7 @@ def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: 
             seen.add(real)
             yield path
         else:  # realpath stops at a link that leads back to itself
-            skipped["link loop" if os.path.islink(real) else "broken link or special file"] += 1
+            skipped.add("link loop" if os.path.islink(real) else "broken link or special file", path)
 
     for root in roots:
         yield from visit(root, root, ())

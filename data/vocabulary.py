@@ -8,14 +8,16 @@ import tiktoken
 from tiktoken.load import read_file
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data.download import TIMEOUT, hub
+from nanocope.data import hub
 
+TIMEOUT = (10, 60)  # seconds to connect, and between bytes
 GPT2_ON_HUB = {"vocab.bpe": "merges.txt", "encoder.json": "vocab.json"}  # the same bytes by other names
 
 
 def load(name: str) -> tiktoken.Encoding:
     names = tiktoken.list_encoding_names()
-    require(name in names, f"unknown tokenizer {name!r}; --tokenizer takes char, byte, {', '.join(names)}")
+    choices = ", ".join(["char", "byte", "bpe:SIZE", "hf:NAME", "like:PATH", *names])
+    require(name in names, f"unknown tokenizer {name!r}; --tokenizer takes {choices}")
     # tiktoken has no setting for a mirror or a timeout, so we lend it a reader. It still checks the
     # hashes and keeps its cache, which serves later runs with no network at all.
     for reader in (fetch, fetch_from_hub) if name == "gpt2" else (fetch,):
@@ -36,4 +38,4 @@ def fetch(url: str) -> bytes:
 
 
 def fetch_from_hub(url: str) -> bytes:
-    return fetch(f"{hub()}/openai-community/gpt2/resolve/main/{GPT2_ON_HUB[url.rpartition('/')[2]]}")
+    return hub.download("openai-community/gpt2", GPT2_ON_HUB[url.rpartition("/")[2]]).read_bytes()

@@ -2,10 +2,11 @@ import json
 import random
 
 import pytest
-from test_data_support import TEXT
+from test_data_support import TEXT, files
 
 from nanocope.cli.errors import UserError
 from nanocope.data import tokenization
+from nanocope.data.loader import open_dataset
 from nanocope.data.tokenization import characters, from_spec, named, require_same_tokenizer, same_tokenizer
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -86,6 +87,25 @@ def test_pieces_get_the_ids_of_the_whole(kind, tmp_path, monkeypatch):
 )
 def test_end_of_text_comes_from_the_config_files(tmp_path, configs, eot):
     assert saved(build("byte level"), tmp_path / "a", **configs).eot == eot
+
+
+def test_a_name_on_the_hub(tmp_path, server):
+    local = saved(build("byte level"), tmp_path / "a")
+    server.files = {f"org/model/resolve/main/{name}": data for name, data in files(tmp_path / "a").items()}
+    assert named("hf:org/model").spec == local.spec | {"name": "hf:org/model"}
+    with pytest.raises(UserError, match="cannot get tokenizer.json of org/other"):
+        named("hf:org/other")
+
+
+@pytest.mark.parametrize("kind", ["prepend", "byte level"])
+def test_preparing_keeps_the_ids_of_the_whole(text, save, tmp_path, monkeypatch, kind):
+    backend = build(kind)
+    backend.add_tokens([f"unused{i}" for i in range(66_000 if kind == "byte level" else 0)] + ["café"])
+    saved(backend, tmp_path / "a")
+    monkeypatch.setattr(tokenization, "PIECE", 50)
+    data = open_dataset(text(save("a.txt", TEXT), f"--tokenizer=hf:{tmp_path / 'a'}"))
+    ids = backend.encode(TEXT[: int(0.9 * len(TEXT))], add_special_tokens=False).ids
+    assert data.train.read(0, len(data.train)).tolist() == ids and (kind == "prepend" or max(ids) > 65_535)
 
 
 def test_folders_that_hold_no_tokenizer(tmp_path):

@@ -5,12 +5,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from test_data_support import llmc
+from test_data_support import TEXT, llmc
 
 from nanocope.cli.errors import UserError
 from nanocope.data.loader import open_dataset, shuffled
 from nanocope.data.output import write
-from nanocope.data.tokenization import characters, named
+from nanocope.data.tokenization import characters, from_spec, named
 
 
 def bare(folder, train, val=range(100)):
@@ -38,6 +38,53 @@ def test_nanogpt_char_folder(tmp_path):
     meta = {"vocab_size": 3, "itos": dict(enumerate("\nab")), "stoi": {"\n": 0, "a": 1, "b": 2}}
     (bare(tmp_path, [1, 2, 0], [0]) / "meta.pkl").write_bytes(pickle.dumps(meta))
     assert open_dataset(tmp_path).tokenizer.spec == characters("\nab").spec
+
+
+@pytest.mark.parametrize(
+    "meta, text",
+    [
+        ({"vocab_size": 3}, "1 2 0 "),
+        ({"vocab_size": 3, "itos": {0: "\n", 1: "to", 2: "be"}}, "to be \n "),
+        ({"vocab_size": 3, "itos": ["or", "to", "be"]}, "to be or "),
+        ({"vocab_size": 3, "stoi": {"be": 2, "to": 1, "or": 0}}, "to be or "),
+    ],
+)
+def test_nanogpt_folder_of_words_or_of_unknown_tokens(tmp_path, meta, text):
+    (bare(tmp_path, [1, 2, 0], [0]) / "meta.pkl").write_bytes(pickle.dumps(meta))
+    tokenizer = from_spec(json.loads(json.dumps(open_dataset(tmp_path).tokenizer.spec)))
+    assert (tokenizer.vocab_size, tokenizer.decode([1, 2, 0]).decode()) == (3, text)
+    assert tokenizer.encode(text)[:2] == [1, 2]
+    with pytest.raises(UserError, match="'3'"):
+        tokenizer.encode("3")
+
+
+ZIPF = np.random.default_rng(0).zipf(1.2, 5000) % 50257
+
+
+@pytest.mark.parametrize(
+    "dtype, ids",
+    [
+        ("int32", ZIPF),
+        ("int64", ZIPF),
+        ("uint8", ZIPF % 65),
+        ("uint8", list(b"hello world\n" * 99)),
+        ("uint8", list(TEXT.encode() * 2 + b"x")),
+    ],
+    ids=range(5),
+)
+def test_other_widths_are_named_and_can_be_declared(tmp_path, dtype, ids):
+    for split in "train", "val":
+        np.array(ids, dtype).tofile(tmp_path / f"{split}.bin")
+    with pytest.raises(UserError, match=f"train.bin seems to hold {dtype} ids.*meta.json") as refusal:
+        open_dataset(tmp_path)
+    (tmp_path / "meta.json").write_text(str(refusal.value).partition("as in ")[2])
+    assert open_dataset(tmp_path).train.read(0, len(ids)).tolist() == list(ids)
+
+
+@pytest.mark.parametrize("size", [2, 4, 65, 256, 1000, 20_000, 50_257])
+def test_uint16_is_not_taken_for_another_width(tmp_path, size):
+    for ids in ZIPF % size, np.random.default_rng(0).integers(size, size=5000), np.arange(5000) % size:
+        assert len(open_dataset(bare(tmp_path, ids, ids[:40])).train) == 5000
 
 
 def test_meta_pkl_runs_no_code(tmp_path):

@@ -1,15 +1,17 @@
 """What the data tests share: a small tiktoken encoding, a server on loopback, and ways to run the scripts."""
 
+import hashlib
 import http.server
 import io
 import json
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 import tiktoken
 
-from nanocope.data import download, prepare_code, prepare_text, tokenization
+from nanocope.data import prepare_code, prepare_text, tokenization
 from nanocope.data.loader import open_dataset
 
 TEXT = "".join(f"Line {i}: it's naïve,  café\t☕ 😀 ok.\n" for i in range(40))
@@ -45,6 +47,10 @@ def documents(folder):
 
 def everything(folder):
     return sorted(sum(documents(folder), []))
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def runner(script, out):
@@ -95,37 +101,51 @@ def tiny(monkeypatch):
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Serves `files` by the end of the path. Each request takes its fault from the list `faults`."""
+    """Answers as the Hub does, with `files` by the end of the path. Each GET takes its fault from `faults`."""
+
+    def do_HEAD(self):
+        self.answer(None)
 
     def do_GET(self):
-        server = self.server
-        fault = server.faults.pop(0) if server.faults else None
+        if self.path.startswith("/api/"):  # the client's own questions
+            return self.send_error(404)
+        self.server.log.append((self.path, self.headers.get("Authorization")))
+        self.wfile.write(self.answer(self.server.faults.pop(0) if self.server.faults else None))
+
+    def answer(self, fault):
+        whole = next((data for name, data in self.server.files.items() if self.path.endswith(name)), None)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        server.log.append((self.path, start))
-        body = next((data for name, data in server.files.items() if self.path.endswith(name)), None)
-        if body is None or isinstance(fault, int) or start >= len(body):
-            return self.send_error(404 if body is None else fault or 416)
-        start = 0 if fault == "no ranges" else start
-        body = body[start:][::-1] if fault == "garbled" else body[start:]
-        self.send_response(206 if start else 200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("Content-Type", "text/html" if fault == "web page" else "application/octet-stream")
-        self.send_header("X-Linked-Etag", f'"{server.sha256}"')
+        if whole is None or fault == 429:
+            status, body, headers = fault or 404, b"", {"Retry-After": 60, "X-Error-Code": fault or "EntryNotFound"}
+        else:
+            status, body, headers = 206 if start else 200, whole[start:], {"ETag": hashlib.sha256(whole).hexdigest()}
+        revision = self.path.partition("/resolve/")[2].partition("/")[0]
+        headers |= {"Content-Length": len(body), "X-Repo-Commit": revision if len(revision) == 40 else "0" * 40}
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+        return {"cut": body[: len(body) // 2], "garbled": body[::-1]}.get(fault, body)
 
     def log_message(self, *args):
         pass
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(monkeypatch, tmp_path):
+    """It stands in for the Hub. `pauses` records the client's waits, which take no time."""
+    from huggingface_hub import constants
+
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.faults, server.log, server.sha256 = {}, [], [], ""
+        server.files, server.faults, server.log, server.pauses = {}, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        settings = dict(ENDPOINT=server.url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_CACHE=str(tmp_path / "hub"))
+        for name, value in (settings | dict(HF_HUB_OFFLINE=False, HF_HUB_DISABLE_TELEMETRY=True)).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", "hf_made_up")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "PAUSES", (0, 0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
+        with mock.patch("time.sleep", server.pauses.append):
+            yield server
         server.shutdown()

@@ -105,7 +105,7 @@ def test_a_task_brings_its_own_example(tmp_path, monkeypatch):
     data = page_data(tmp_path / "new/a.html")
     assert len(data["tokens"]) == 12 and data["tokens"][8] == "|"
     assert [head["name"] for head in data["heads"]] == ["layer 0, head 0", "layer 0, head 1"]
-    with pytest.raises(UserError, match="'Z' is not one of this task's words"):
+    with pytest.raises(UserError, match="'Z' is not one of this model's words"):
         plot.main([f"--out_dir={out}", "--start=A . Z"])
 
 

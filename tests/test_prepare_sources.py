@@ -1,6 +1,5 @@
 import gzip
 import hashlib
-import random
 from unittest import mock
 
 import pytest
@@ -8,55 +7,46 @@ from test_data_support import DOCUMENTS, TEXT, contents, documents, everything, 
 
 from nanocope.cli.errors import UserError
 from nanocope.data import corpora
-from nanocope.data.download import download
 from nanocope.data.loader import open_dataset
 
 pytest_plugins = ["test_data_support"]
-BODY = random.Random(0).randbytes(1 << 21)
-SHA256 = hashlib.sha256(BODY).hexdigest()
+SHARDS = {"fineweb_val_000000.bin": llmc([50256, 0]), "fineweb_train_000001.bin": llmc(range(9))}
+FINEWEB = "--source=fineweb", "--tokenizer=gpt2", "--max_tokens=9", "--overwrite=False"
 
 
-@pytest.mark.parametrize(
-    "faults, starts",
-    [
-        (["cut"] * 4, [0, 1024, 1536, 1792, 1920]),  # more tries than a download that stalls gets
-        ([503, 429], [0, 0, 0]),
-        (["cut", "no ranges"], [0, 1024]),
-        (["cut", 416], [0, 1024, 0]),
-        (["cut", "garbled"], [0, 1024, 0]),
-        (["web page"], [0, 0]),
-    ],
-)
-def test_download_retries_and_continues(server, tmp_path, faults, starts):
-    server.files, server.faults = {"f": BODY}, list(faults)
-    for _ in range(2):  # the second call asks for nothing
-        assert download(f"{server.url}/f", tmp_path, SHA256).read_bytes() == BODY
-    assert [start >> 10 for _, start in server.log] == starts
+def test_the_hub_gets_the_token_and_the_wait_that_it_asks_for(text, server):
+    server.files, server.faults = SHARDS, [429, "cut"]
+    out = text(*FINEWEB)
+    assert open_dataset(out).train.read(0, 9).tolist() == list(range(9))
+    assert max(server.pauses) >= 60 and {token for _, token in server.log} == {"Bearer hf_made_up"}
+    assert len(list(out.iterdir())) == 3  # the downloads are gone
 
 
-@pytest.mark.parametrize("given, announced", [("0" * 64, ""), ("", "0" * 64)])
-def test_wrong_hash(server, tmp_path, given, announced):
-    server.files, server.sha256 = {"f": BODY}, announced
-    with pytest.raises(UserError, match="SHA-256"):
-        download(f"{server.url}/f", tmp_path, given)
-    assert not list(tmp_path.iterdir())
+def test_a_wrong_file_is_refused_and_fetched_again(text, server):
+    server.files, server.faults = SHARDS, [None, "garbled"]
+    with pytest.raises(UserError, match="train_000001.bin .* SHA-256"):
+        text(*FINEWEB)
+    assert len(open_dataset(text(*FINEWEB)).train) == 9
+    assert [path[-14:] for path, _ in server.log] == ["val_000000.bin", "ain_000001.bin", "ain_000001.bin"]
 
 
-def test_shakespeare_after_a_404_and_a_cut(text, server, monkeypatch, tmp_path):
-    body = TEXT.encode() * 100
+@pytest.mark.parametrize("files, faults", [({}, []), (SHARDS, ["cut"] * 99)], ids=["missing", "broken"])
+def test_a_failed_download_is_a_message(text, server, files, faults):
+    server.files, server.faults = files, faults
+    with pytest.raises(UserError, match="cannot get fineweb_val_000000.bin of kjj0/.*HF_TOKEN"):
+        text(*FINEWEB)
+
+
+def test_shakespeare(text, server, monkeypatch, tmp_path):
     monkeypatch.setattr(corpora, "SHAKESPEARE", f"{server.url}/input.txt")
-    monkeypatch.setattr(corpora, "SHAKESPEARE_SHA256", hashlib.sha256(body).hexdigest())
+    monkeypatch.setattr(corpora, "SHAKESPEARE_SHA256", hashlib.sha256(TEXT.encode()).hexdigest())
     with pytest.raises(UserError, match="input.txt: HTTP 404"):
         text("--source=shakespeare")
-    assert len(server.log) == 1 and not (tmp_path / "out").exists()
-    server.files, server.faults = {"input.txt": body}, ["cut", 500, 500, 500]
-    with pytest.raises(UserError, match="HTTP 500"):
+    server.files, server.faults = {"input.txt": TEXT.encode()}, ["garbled"]
+    with pytest.raises(UserError, match="SHA-256"):
         text("--source=shakespeare")
-    with pytest.raises(UserError, match="no train.bin"):
-        open_dataset(tmp_path / "out")
-    out = text("--source=shakespeare", "--overwrite=False")
-    assert "".join(contents(out)) == TEXT * 100 and server.log[-1][1] > 0
-    assert len(list(out.iterdir())) == 3  # the download is gone
+    assert not (tmp_path / "out").exists()
+    assert contents(text("--source=shakespeare")) == [TEXT[: int(0.9 * len(TEXT))], TEXT[int(0.9 * len(TEXT)) :]]
 
 
 def test_wikitext_joins_lines_into_articles(text, server):
@@ -68,6 +58,7 @@ def test_wikitext_joins_lines_into_articles(text, server):
         "wikitext-103-raw-v1/validation-00000-of-00001.parquet": parquet(["", " = Three = \n"]),
     }
     assert documents(text("--source=wikitext103")) == [["".join(first), "".join(second)], [" = Three = \n"]]
+    assert all("/datasets/Salesforce/wikitext/resolve/b08601e0" in path for path, _ in server.log)
 
 
 def test_fineweb_edu(text, server):
@@ -78,7 +69,7 @@ def test_fineweb_edu(text, server):
 
 def test_max_tokens_leaves_later_files_alone(text, server):
     server.files = {"000_00000.parquet": parquet([f"{i} " * 500 for i in range(2000)])}
-    with mock.patch("nanocope.data.pipeline.cores", lambda: 2):
+    with mock.patch("nanocope.data.encoding.cores", lambda: 2):
         assert len(open_dataset(text("--source=fineweb_edu", "--max_tokens=1e4")).train) == 10_000
 
 
@@ -102,6 +93,7 @@ def test_flags_that_a_source_cannot_follow(text, code, server):
     for prepare, flags, message in [
         (text, ["--source=fineweb"], "gpt2"),
         (text, ["--source=wikitext103", "--val_fraction=0.5"], "drop --val_fraction"),
+        (text, ["--source=shakespeare", "--field=body"], "--field applies to nothing"),
         (text, [], "paths or a --source"),
         (code, ["--source=codeparrot", "--languages=go"], "only Python"),
     ]:

@@ -1,5 +1,6 @@
 import codecs
 import gzip
+import itertools
 import json
 import os
 import subprocess
@@ -7,20 +8,15 @@ import sys
 import tracemalloc
 
 import pytest
-from test_data_support import DOCUMENTS, TEXT, contents, documents, everything, jsonl, parquet
+from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl
 
 from nanocope.cli.errors import UserError
-from nanocope.data import documents as readers
-from nanocope.data import pipeline, prepare_text, tokenization
+from nanocope.data import prepare_text
 from nanocope.data.loader import open_dataset
 from nanocope.data.output import staged
 
 pytest_plugins = ["test_data_support"]
 CUT = int(len(TEXT) * 0.9)
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_one_text_is_split_by_position(text, save):
@@ -32,8 +28,8 @@ def test_one_text_is_split_by_position(text, save):
 
 
 def test_pieces_and_blocks_do_not_change_the_tokens(text, save, tiny, monkeypatch):
-    for module, name, size in (readers, "BLOCK", 70), (tokenization, "PIECE", 30), (pipeline, "PIECE", 30):
-        monkeypatch.setattr(module, name, size)
+    for name, size in ("files.BLOCK", 70), ("tokenization.PIECE", 30), ("encoding.PIECE", 30):
+        monkeypatch.setattr(f"nanocope.data.{name}", size)
     data = open_dataset(text(save("a.txt", TEXT.replace("\n", "\r\n")), "--tokenizer=tiny"))
     assert data.train.read(0, len(data.train)).tolist() == tiny.encode(TEXT[:CUT])
     assert data.val.read(0, len(data.val)).tolist() == tiny.encode(TEXT[CUT:])
@@ -55,7 +51,8 @@ def test_script_in_an_ascii_locale_from_another_folder(save, tmp_path):
     command += ["--out_dir=out", "--tokenizer=char"]
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
     assert "".join(contents(tmp_path / "out")) == TEXT
-    assert f"train: {CUT:,} tokens, 1 document\n" in done.stdout and " torch\n" not in done.stderr
+    assert f"train: {CUT:,} tokens, 1 document\n" in done.stdout
+    assert not any(f" {name}\n" in done.stderr for name in ("torch", "pyarrow", "tokenizers", "huggingface_hub"))
 
 
 @pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
@@ -63,7 +60,7 @@ def test_script_in_an_ascii_locale_from_another_folder(save, tmp_path):
 @pytest.mark.parametrize("offset", [5, 1_500_000])
 def test_other_encodings_are_named(text, save, mark, pack, offset):
     path = save("a.txt", pack(mark + b"x" * offset + b"\xe9t\xe9"))
-    with pytest.raises(UserError, match=f"a.txt .* offset {offset + len(mark)};.*--encoding"):
+    with pytest.raises(UserError, match=f"a.txt .* offset {offset + len(mark)}; convert that file"):
         text(path)
 
 
@@ -75,37 +72,11 @@ def test_encoding_flag(text, save, encoding):
     assert "".join(contents(text(path, f"--encoding={encoding}"))) == "“café” " * 9
 
 
-@pytest.mark.parametrize("name", ["a.JSONL", "a.json.GZ", "a.ndjson", "a.Parquet", "a.parquet.gz", "part-0", "*"])
-def test_formats_give_the_same_files(text, save, name):
-    clean = files(text(save("../clean.jsonl", jsonl(DOCUMENTS))))
-    if name == "*":
-        path = [save(f"{i:02}.txt", document) for i, document in enumerate(DOCUMENTS)][0].with_name("*")
-    else:
-        data = (jsonl if "json" in name.lower() else parquet)(DOCUMENTS, "body")
-        path = save(name, gzip.compress(data) if name.lower().endswith("gz") else data)
-    assert files(text(path, "--field=body")) == clean
-
-
 @pytest.mark.parametrize("tokenizer", ["byte", "char", "tiny"])
 def test_documents_are_whole_and_separated(text, save, tiny, tokenizer):
     out = text(save("a.jsonl", jsonl(DOCUMENTS)), f"--tokenizer={tokenizer}")
     assert everything(out) == sorted(DOCUMENTS)
     assert json.loads((out / "meta.json").read_text())["dtype"] == ("uint32" if tokenizer == "tiny" else "uint16")
-
-
-def test_split_is_stable_and_keeps_copies_together(text, save):
-    many = [f"text {i}" for i in range(2000)]
-    train, val = documents(text(save("a.jsonl", jsonl(many)), "--val_fraction=0.2"))
-    assert 340 < len(val) < 460
-    more = [*many[::-1], *many, "new"]
-    again = documents(text(save("b.jsonl", jsonl(more)), "--val_fraction=0.2"))
-    assert [set(side) - {"new"} for side in again] == [set(train), set(val)]
-
-
-@pytest.mark.parametrize("fraction", [1e-6, 0.999999])
-def test_each_side_gets_a_document(text, save, fraction):
-    sides = documents(text(save("a.jsonl", jsonl("abc")), f"--val_fraction={fraction}"))
-    assert [len(side) for side in sides] == ([2, 1] if fraction < 0.5 else [1, 2])
 
 
 @pytest.mark.parametrize("tokenizer", ["byte", "char"])
@@ -119,73 +90,25 @@ def test_max_tokens_takes_the_start_of_each_split(text, save, tokenizer, name, d
     assert heads("--max_tokens=45") == (heads()[0], 45, 5)
 
 
-def test_folders_and_the_summary(text, save, capsys):
-    folder = save("a.txt", "one").parent
-    for name, data in {"b/c.md": "two", "b/.hidden": "no", "empty.txt": "", "x.png": b"\x89PNG\0\0\0"}.items():
-        save(name, data)
-    for _ in range(2):  # the second time, the output lies among the input
-        text(folder, folder / "**" / "*.md", f"--out_dir={folder / 'out'}")
-        assert everything(folder / "out") == ["one", "two"]
-    summary = capsys.readouterr().out.split("vocabulary")[-1]
-    for part in "train: 4 tokens, 1 document", "1 empty", "1 binary", "2 hidden", "3 prepared data":
-        assert part in summary
-
-
 def test_text_is_not_normalised(text, save):
     odd = " e\u0301\u00a0\x1b[0m\0 \f\ufeff<|endoftext|>  \n\n"
     assert "".join(contents(text(save("a.txt", odd)))) == odd
 
 
-def test_json_oddities(text, save):
-    lines = '{"text": "a\\ud800b\\ud83d\\ude00"}\n\n\ufeff{"text": "c\u2028\td\\r\\n"}\n{"text": ""}'
-    assert everything(text(save("a.jsonl", lines))) == ["a\ufffdb😀", "c\u2028\td\r\n"]
-
-
-@pytest.mark.parametrize(
-    "line, message",
-    [
-        ('{"text": "cut', "is not JSON"),
-        ('{"a":' * 100_000, "is not JSON"),
-        ('[{"text": "a"}]', "starts an array"),
-        ('"a"', "is not a JSON object"),
-        ('{"id": 1, "body": "a"}', r"'text' is missing.*--field.*\['id', 'body'\]"),
-        ('{"text": null, "url": 1}', r"'text' is null.*\['text', 'url'\]"),
-        ('{"text": ["a"]}', "list, not text"),
-    ],
-    ids=range(7),
-)
-def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, message):
-    with pytest.raises(UserError, match=f"a.jsonl, line 61.*{message}"):
-        text(save("a.jsonl", jsonl(DOCUMENTS) + line.encode()))
-    assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(
-    "name, make, message",
-    [
-        ("a.parquet", lambda: parquet(["a"], "body"), r"'text' is missing.*\['id', 'body'\]"),
-        ("a.parquet", lambda: parquet(["a", None]), "row 2: field 'text' is null"),
-        ("a.parquet", lambda: parquet([1]), "int, not text"),
-        ("a.parquet", lambda: parquet(["a"])[:-9], "truncated"),
-        ("a.parquet", lambda: parquet(["a" * 9000]), "a row of .* over the limit"),
-        ("a.parquet", lambda: parquet(["a"] * 99 + ["a" * 2001]), "row 100 is over the limit"),
-        ("a.jsonl", lambda: jsonl(["a", "a" * 2001]), "line 2 is over the limit of 32 MiB"),
-        ("a.txt.gz", lambda: gzip.compress(TEXT.encode() * 9)[:-9], "truncated"),
-        ("a.zip", lambda: b"PK\3\4\0\0\0", "binary.*unpack"),
-        ("a.txt", lambda: b"", r"no text .*1 empty"),
-        ("a.txt", lambda: b"a", "too few"),
-        ("a.jsonl", lambda: jsonl("aaa"), "3 documents .* the same"),
-    ],
-)
-def test_bad_files(text, save, monkeypatch, name, make, message):
-    monkeypatch.setattr(readers, "MAX_RECORD", 2000)
-    with pytest.raises(UserError, match=message):
-        text(save(name, make()))
-
-
 @pytest.mark.parametrize(
     "flag",
-    ["--val_fraction=1", "--max_tokens=0", "--encoding=hex", "--tokenizer=x", "--out_dir=", "--source=fineweb", "gone"],
+    [
+        "--val_fraction=1",
+        "--max_tokens=0",
+        "--encoding=hex",
+        "--tokenizer=x",
+        "--tokenizer=bpe:256",
+        "--tokenizer=bpe:4k",
+        "--tokenizer=like:gone",
+        "--out_dir=",
+        "--source=fineweb",
+        "gone",
+    ],
 )
 def test_bad_flags(text, save, flag):
     with pytest.raises(UserError, match=flag.strip("-").partition("=")[0]):
@@ -221,17 +144,37 @@ def test_killed_while_writing(text, save, tmp_path):
     assert sorted(files(text(path, "--overwrite=False"))) == ["meta.json", "train.bin", "val.bin"]
 
 
+@pytest.mark.parametrize("moves", range(6))
+def test_interrupted_while_replacing(text, save, monkeypatch, moves):
+    out = text(save("a.txt", TEXT))
+    before, replace, calls = files(out), os.replace, itertools.count()
+
+    def interrupted(source, target):
+        replace(source, target)
+        if next(calls) == moves:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        text(save("a.txt", TEXT * 2))
+    assert files(out) == before
+
+
 def test_the_later_of_two_runs_wins(text, save, tmp_path):
     with pytest.raises(UserError, match="another run"), staged(tmp_path / "out", overwrite=True):
         text(save("a.txt", TEXT))
     assert "".join(contents(tmp_path / "out")) == TEXT
 
 
-def test_memory_does_not_grow_with_the_file(text, save, monkeypatch):
-    monkeypatch.setattr(pipeline, "cores", lambda: 2)
+@pytest.mark.parametrize(
+    "name, header, row",
+    [("a.txt", "", "{}"), ("a.jsonl", "", '{{"text": "{}"}}\n'), ("a.csv", "id,text\n", "1,{}\n")],
+)
+def test_memory_does_not_grow_with_the_file(text, save, monkeypatch, name, header, row):
+    monkeypatch.setattr("nanocope.data.encoding.cores", lambda: 2)
     peaks = []
-    for megabytes in 4, 40:
-        path = save("a.txt", b"one line, no end " * (megabytes * 60_000))
+    for megabytes in 4, 24:
+        path = save(name, header + "".join(row.format(f"{i:9} " * 5000) for i in range(20 * megabytes)))
         tracemalloc.start()
         text(path)
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -1,0 +1,230 @@
+"""Files of records, and the folders that they come in."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+
+import pytest
+from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl, parquet
+
+from nanocope.cli.errors import UserError
+from nanocope.data import records
+
+pa = pytest.importorskip("pyarrow")
+pq = pytest.importorskip("pyarrow.parquet")
+pytest_plugins = ["test_data_support"]
+AWKWARD = [*DOCUMENTS, '"Quoted", she said;\tand\n\n left', " , ", "text", "007", "long " * 40_000]
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def table(texts, header=("id", "body", "note"), **dialect):
+    rows = [[text if name == "body" else "a, b; c" for name in header] for text in texts]
+    csv.writer(file := io.StringIO(), **dialect).writerows([header, *rows])
+    return file.getvalue().encode()
+
+
+def arrow(rows, new=pa.ipc.new_stream):
+    content = pa.Table.from_pylist(rows)
+    with new(file := io.BytesIO(), content.schema) as writer:
+        writer.write_table(content, 70)
+    return file.getvalue()
+
+
+def nested_parquet(rows):
+    pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO())
+    return file.getvalue()
+
+
+def objects(texts):
+    return [{"id": 1, "body": text} for text in texts]
+
+
+FORMS = {
+    "a.JSONL": lambda texts: jsonl(texts, "body"),
+    "a.ndjson.1": lambda texts: jsonl(texts, "body"),
+    "lines.json": lambda texts: jsonl(texts, "body"),
+    "array.json": lambda texts: json.dumps(objects(texts)).encode(),
+    "indented.json": lambda texts: json.dumps(objects(texts), indent=2).encode("utf-16"),
+    "from jq.jsonl": lambda texts: "\n".join(json.dumps(row, indent=2) for row in objects(texts)).encode(),
+    "strings.json": lambda texts: json.dumps(texts).encode(),
+    "a.csv": table,
+    "excel.CSV": lambda texts: "\ufeffsep=;\r\n".encode() + table(texts, delimiter=";") + b";;\r\n\r\n",
+    "tabs.csv": lambda texts: table(texts, delimiter="\t", quoting=csv.QUOTE_ALL).decode().encode("utf-16"),
+    "a.tsv": lambda texts: table(texts, ("body", "id"), delimiter="\t"),
+    "one column.csv": lambda texts: table(texts, ["body"], delimiter=";"),
+    "joined.csv": lambda texts: table(texts[:9]) + table(texts[9:]),
+    "a.Parquet": lambda texts: parquet(texts, "body"),
+    "part-0": lambda texts: parquet(texts, "body"),
+    "a.arrow": lambda texts: arrow(objects(texts)),
+    "a.feather": lambda texts: arrow(objects(texts), pa.ipc.new_file),
+}
+
+
+@pytest.fixture
+def clean(text, save):
+    return files(text(save("../clean.jsonl", jsonl(AWKWARD))))
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_formats_give_the_same_bytes(text, save, clean, name):
+    assert files(text(save(name, FORMS[name](AWKWARD)), "--field=body")) == clean
+
+
+def test_text_files_give_the_same_bytes(text, save, clean):
+    folder = [save(f"{i:02}.json.txt", document) for i, document in enumerate(AWKWARD)][0].parent
+    assert files(text(folder)) == clean
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zstd])
+def test_compression(text, save, clean, pack):
+    for name in "a.JSONL", "array.json", "a.csv":
+        data = FORMS[name](AWKWARD)
+        packed = pack(data[:999]) + pack(data[999:])  # as parallel compressors write it
+        assert files(text(save(f"{name}.z", packed), "--field=body")) == clean
+    assert "".join(contents(text(save("a.txt.z", pack(TEXT.encode()))))) == TEXT
+    with pytest.raises(UserError, match="a.txt.z is truncated"):
+        text(save("a.txt.z", pack(TEXT.encode() * 9)[:-9]))
+    with pytest.raises(UserError, match="a.txt.z is not utf-8"):
+        text(save("a.txt.z", pack(b"caf\xe9 au lait")))
+
+
+@pytest.mark.parametrize("name, write", [("a.json", json.dumps), ("a.parquet", nested_parquet), ("a.arrow", arrow)])
+def test_nested_fields(text, save, clean, name, write):
+    for rows in [
+        [{"doc": {"id": 1, "text": document}} for document in AWKWARD],
+        [{"doc": [{"text": document} for document in AWKWARD]}],
+        [{"doc.text": document} for document in AWKWARD],
+    ]:
+        assert files(text(save(name, write(rows)), "--field=doc.text")) == clean
+    with pytest.raises(UserError, match=r"'text' is missing.*\['doc.id', 'doc.text'\]"):
+        text(save(name, write([{"doc": {"id": 1, "text": "a"}}])))
+
+
+def test_json_oddities(text, save):
+    lines = '\n{"text": "a\\ud800b\\ud83d\\ude00"}\n\n\ufeff{"text": "c\u2028\td\\r\\n"}\n{"text": ""}'
+    assert everything(text(save("a.jsonl", lines))) == ["a\ufffdb😀", "c\u2028\td\r\n"]
+
+
+def test_a_table_without_quoting(text, save):
+    path = save("a.tsv", 'id\ttext\n1\t"Yes," he said\n2\t"Never\n')
+    with pytest.raises(UserError, match="a.tsv, line 2 .*--quotes=False"):
+        text(path)
+    assert everything(text(path, "--quotes=False")) == ['"Never', '"Yes," he said']
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ('{"text": "cut', "is not JSON"),
+        ('{"a":' * 100_000, "is not JSON"),
+        ("7", "holds no object"),
+        ('{"id": 1, "body": "a"}', r"'text' is missing.*--field.*\['id', 'body'\]"),
+        ('{"text": null, "url": 1}', r"'text' is null.*\['text', 'url'\]"),
+        ('{"text": ["a"]}', "list, not text"),
+    ],
+    ids=range(6),
+)
+def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, message):
+    with pytest.raises(UserError, match=f"a.jsonl, line 61.*{message}"):
+        text(save("a.jsonl", jsonl(DOCUMENTS) + line.encode()))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "name, make, message",
+    [
+        ("a.parquet", lambda: parquet(["a"], "body"), r"'text' is missing.*\['id', 'body'\]"),
+        ("a.parquet", lambda: parquet(["a", None]), "row 2: field 'text' is null"),
+        ("a.parquet", lambda: parquet([1]), "int, not text"),
+        ("a.parquet", lambda: parquet(["a"])[:-9], "truncated"),
+        ("a.parquet", lambda: parquet(["a" * 9000]), "a row of .* over the limit"),
+        ("a.parquet", lambda: parquet(["a"] * 99 + ["a" * 2001]), "row 100 is over the limit"),
+        ("a.arrow", lambda: arrow([{"text": TEXT}] * 99)[:-999], "truncated"),
+        ("a.jsonl", lambda: jsonl(["a", "a" * 2001]), "line 2 is over the limit of 32 MiB"),
+        ("a.json", lambda: json.dumps(["a"] * 999), "over the limit of .*jq"),
+        ("a.json.gz", lambda: gzip.compress(json.dumps(["a"] * 999).encode()), "over the limit of .*jq"),
+        ("a.json", lambda: '[\n{"text": "a"},\n{"text": ', "is not JSON .*line 3"),
+        ("a.csv", lambda: "id;body\n1;a\n", r"line 1 .*'text' is missing.*--field from \['id', 'body'\]"),
+        ("a.csv", lambda: "text,text\na,b\n", "2 columns named 'text'"),
+        ("a.csv", lambda: 'id,text\n1,"a\nb"\n2,c, and d\n', "line 4 .*3 cells under a header of 2"),
+        ("a.csv", lambda: "text,id\na\nb,1\n", "line 2 .*1 cells under a header of 2"),
+        ("a.csv", lambda: 'id,text\n1,a\n2,"b\n3,c\n', "line 3 .*unexpected end"),
+        ("a.csv", lambda: 'id,text\n1,"' + "a\n" * 1001 + '"\n', "line 2 .*limit"),
+        ("a.zip", lambda: b"PK\3\4\0\0\0", "binary.*unpack"),
+        ("a.txt", lambda: b"", r"no text .*1 empty"),
+        ("a.csv", lambda: "id,text\n1,\n", r"no text .*1 empty"),
+    ],
+)
+def test_bad_files(text, save, monkeypatch, name, make, message):
+    monkeypatch.setattr(records, "MAX_RECORD", 2000)
+    monkeypatch.setattr(records, "MAX_JSON", 3000)
+    with pytest.raises(UserError, match=message):
+        text(save(name, make()))
+
+
+def test_folders_and_the_summary(text, save, capsys):
+    kept = {"a.txt": "one " * 9, "b/c.md": "two " * 9, "README.md": "three"}
+    other = {"b/.hidden": "no" * 99, "empty.txt": "", "x.bin": b"\0" * 9, "y.pdf": "%PDF-1.4", "z.json": '{"a": 1}'}
+    folder = [save(name, data) for name, data in (kept | other).items()][0].parent
+    for _ in range(2):  # the second time, the output lies among the input
+        text(folder, folder / "**" / "*.md", f"--out_dir={folder / 'out'}")
+        assert everything(folder / "out") == sorted(kept.values())
+    summary = capsys.readouterr().out.split("vocabulary")[-1]
+    assert "read: 3 text (README.md, a.txt, c.md)" in summary and "2 binary (x.bin, y.pdf)" in summary
+    for part in "1 empty (empty.txt)", "2 hidden", "3 prepared data", "1 without field 'text' (z.json)":
+        assert part in summary
+
+
+@pytest.mark.parametrize("shard", ["data/notice-0.jsonl.zst", "data-00000-of-00001.arrow", "train.csv", "a.txt.gz"])
+def test_a_data_set_gives_its_shards_alone(text, save, capsys, shard):
+    writers = {
+        "zst": lambda: zstd(jsonl(["one", "two"])),
+        "arrow": lambda: arrow([{"text": "one"}, {"text": "two"}]),
+        "csv": lambda: "text\none\ntwo\n",
+        "gz": lambda: gzip.compress(b"one two"),
+    }
+    save(shard, writers[shard.rpartition(".")[2]]())
+    cards = ["README.md", "LICENSE", "licence.txt", "state.json", "load.py", "cache-0123456789abcdef.arrow"]
+    folder = [save(name, json.dumps({"about": "card " * 999}, indent=2)) for name in cards][0].parent
+    for path in folder, folder / "*":
+        both = "".join(contents(text(path)))
+        assert "one" in both and "card" not in both
+        assert "skipped: 6 card, licence or metadata (LICENSE, README.md, " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name, data", [("README.md", "---\nlicense: mit\n---\n"), ("dataset_info.json", "{}")])
+def test_a_data_set_of_plain_text(text, save, name, data):
+    save(name, data), save("LICENSE", "Permission is granted")
+    assert "".join(contents(text(save("train.txt", TEXT).parent))) == TEXT
+
+
+@pytest.mark.parametrize(
+    "name, data, flags, message",
+    [
+        ("part0.lz4", b"\x04\x22\x4d\x18" + bytes(9999), [], r"8\d% of the bytes .*1 binary \(part0.lz4\)"),
+        ("book.pdf", b"%PDF-1.4\n" + b"\xe2 " * 9999, [], r"of the bytes .*1 binary \(book.pdf\)"),
+        ("t.csv", table(AWKWARD), [], r"of the bytes .*\n.*--field from \['id', 'body', 'note'\]"),
+        ("train.parquet", LFS, [], "train.parquet .*git lfs pull"),
+        ("train.txt", LFS, [], "train.txt .*git lfs pull"),
+        ("more.txt", jsonl(DOCUMENTS), ["--field=text"], "--field=text applies to nothing"),
+        ("old.txt", "café".encode("cp1252"), [], "old.txt is not utf-8 .*; convert that file"),
+    ],
+    ids=range(7),
+)
+def test_folders_that_stop_the_run(text, save, name, data, flags, message):
+    save(name, data)
+    with pytest.raises(UserError, match=message):
+        text(save("notes.txt", TEXT).parent, *flags)
+
+
+@pytest.mark.parametrize("pattern", ["my dir [v2]/*.txt", "my dir [v2]/[ab].txt", "*[v2]/*.txt", "**/?.txt"])
+def test_brackets_in_a_glob(text, save, tmp_path, pattern):
+    save("my dir [v2]/a.txt", "one"), save("my dir [v2]/b.txt", "two"), save("my dir [v2]/c.md", "no")
+    assert everything(text(tmp_path / "in" / pattern)) == ["one", "two"]
