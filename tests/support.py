@@ -54,6 +54,10 @@ def fit(run_flags, tmp_path):
     return fit
 
 
+def resume(out_dir, **keys):
+    train.main(flags(init_from="resume", out_dir=out_dir, **keys))
+
+
 def load(out_dir, name="ckpt.pt"):
     return torch.load(out_dir / name, weights_only=True)
 

@@ -1,12 +1,13 @@
+import importlib
 from dataclasses import fields, replace
 
 import pytest
 import torch
 from support import ROOT, flags, load, python
 
-from nanocope import bench, eval, sample, train
+from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.configurator import configure
+from nanocope.configurator import configure, read_assignments
 from nanocope.model import GPT, GPTConfig, ModelOptions
 
 pytest_plugins = ["support"]
@@ -52,6 +53,8 @@ def test_values_take_the_declared_type_and_the_last_wins(argv, key, value):
         ("--n_layer=-1", "n_layer must be at least 1"),
         ("--eval_interval=0", "eval_interval"),
         ("--dropout=1", "dropout"),
+        ("--n_kv_head=5", "n_head=12 must be a multiple of n_kv_head=5"),
+        ("--cope_reach=-1", "cope_reach must be at least 0"),
         ("--pos=rope+abs", "pos must be one of"),
         ("--attn=flash", "attn must be one of"),
         ("--device=cuda:99", "cuda:99 is not there"),
@@ -75,14 +78,28 @@ def test_mistakes_in_files(source, message, tmp_path):
         parse(str(tmp_path / "x.py"))
 
 
-@pytest.mark.parametrize("cls", [train.TrainConfig, sample._SampleConfig, eval._EvalConfig, bench._BenchConfig])
-def test_help_explains_every_key(cls, capsys):
+@pytest.mark.parametrize("script", ["train", "sample", "eval", "plot", "bench", "harness", "export"])
+def test_help_explains_every_key(script, capsys):
     with pytest.raises(SystemExit) as stop:
-        configure(cls, ["--help"])
-    lines = {line.split("=")[0].strip(): line.split() for line in capsys.readouterr().out.splitlines()}
-    assert stop.value.code == 0
-    assert all(len(lines[f"--{field.name}"]) > 1 for field in fields(cls))
-    assert len({tuple(words[1:]) for words in lines.values()}) >= len(fields(cls))
+        importlib.import_module(f"nanocope.{script}").main(["--help"])
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
+    assert stop.value.code == 0 and lines
+    assert len({meaning for _, meaning in lines}) == len(lines)
+
+
+def test_a_file_reads_defaults_and_earlier_values_and_sets_only_what_it_assigns(tmp_path):
+    (tmp_path / "x.py").write_text("lr_decay_iters = max_iters\nn_layer *= 2\nwarmup_iters = min(max_iters, 9)")
+    path = str(tmp_path / "x.py")
+    assert (parse(path).lr_decay_iters, parse(path).n_layer) == (600000, 24)
+    cfg = parse("config/demo.py", "--max_iters=5", path)
+    assert (cfg.lr_decay_iters, cfg.n_layer, cfg.warmup_iters) == (5, 8, 5)
+    assert [key for key, *_ in read_assignments(train.TrainConfig, [path])] == ["lr_decay_iters", "n_layer", "warmup_iters"]
+
+
+def test_a_tilde_is_the_home_folder_in_paths_alone(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cfg = parse("--out_dir=~/x", "--init_from=~/y.pt", "--wandb_run_name=~/z")
+    assert (cfg.out_dir, cfg.init_from, cfg.wandb_run_name) == (f"{tmp_path}/x", f"{tmp_path}/y.pt", "~/z")
 
 
 def test_a_mistake_is_one_line_from_any_folder(tmp_path):
@@ -109,7 +126,7 @@ def test_schedules():
     cfg = parse(*flags(learning_rate=1, min_lr=0.2, warmup_iters=3, lr_decay_iters=103))
 
     def rates(*steps, **keys):
-        return pytest.approx([train._learning_rate(replace(cfg, **keys), step) for step in steps])
+        return pytest.approx([train.lr_multiplier(replace(cfg, **keys), step) for step in steps])
 
     assert rates(0, 2, 3, 28, 53, 103, 999) == [0.25, 0.75, 1, 0.6 + 0.4 * 0.5**0.5, 0.6, 0.2, 0.2]
     assert rates(3, 60, 70, 100, schedule="linear", flat_fraction=0.6, lr_decay_iters=100) == [1, 1, 0.8, 0.2]
@@ -121,9 +138,9 @@ def test_schedules():
 def test_every_recipe_builds_and_steps(recipe):
     cfg = parse(f"config/{recipe}")
     with torch.device("meta" if cfg.n_embd > 128 else "cpu"):
-        model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}, vocab_size=320))
+        model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}, vocab_size=320, eot=0))
         idx = torch.zeros(1, cfg.block_size, dtype=torch.long)
-    optimizers = train._optimizers(model, cfg)
+    optimizers = train.make_optimizers(model, cfg)
     model(idx, idx)[1].backward()
     for optimizer in optimizers:
         optimizer.step()

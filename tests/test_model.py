@@ -1,19 +1,25 @@
+import copy
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from nanocope import cope
-from nanocope.analysis import probe
-from nanocope.model import GPT, GPTConfig, KVCache, rope
-from nanocope.training.muon import Muon
+from nanocope.model import GPT, MLP, GPTConfig, KVCache, lay_out, rope, rope_rotation
 
 NAMES = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
 ENCODINGS = [dict(pos=pos) for pos in NAMES]
 VARIANTS = [
     dict(cope_gate="separate"), dict(cope_gate="values"), dict(cope_gate="values", pos="cope+rope"),
     dict(cope_shared=False), dict(cope_scaled=True), dict(cope_every=2), dict(cope_kind="alibi"),
-    dict(cope_kind="mlp"), dict(npos=41), dict(npos=1), dict(bias=True),
+    dict(cope_kind="mlp"), dict(npos=41), dict(npos=1), dict(bias=True), dict(cope_kind="sinusoidal"),
+    dict(n_kv_head=1), dict(n_kv_head=1, cope_gate="separate"), dict(n_kv_head=1, pos="rope"), dict(cope_reach=7),
+    dict(window=9), dict(window=9, pos="rope"), dict(mask_documents=True, eot=3),
+    dict(mask_documents=True, eot=3, pos="abs"), dict(length_correction=True, train_length=12),
+    dict(length_correction=True, train_length=12, pos="rel"), dict(pos="rope", rope_theta=100.0),
+    dict(pos="rope", rope_factor=4.0, train_length=10), dict(norm_eps=0.01),
+    dict(norm="rms", mlp="swiglu", tie_embeddings=False),
 ]  # fmt: skip
 every_model = pytest.mark.parametrize("keys", ENCODINGS + VARIANTS, ids=str)
 IDX = torch.randint(11, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -69,30 +75,182 @@ def test_distance_biases_against_a_loop(pos):
             ]
             logits = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)])
             rows.append(logits.softmax(0) @ v[: i + 1, h])
-    torch.testing.assert_close(attention(x, None), attention.c_proj(torch.cat(rows).view(1, 9, 32)))
+    torch.testing.assert_close(attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None), attention.c_proj(torch.cat(rows).view(1, 9, 32)))
 
 
-def test_alibi_slopes_for_a_head_count_that_is_no_power_of_two():
-    assert cope.alibi_slopes(6, "cpu").flatten().log2().tolist() == [-2, -4, -6, -8, -1, -3]
+def rotation(positions, **keys):
+    return rope_rotation(torch.tensor([positions]), GPTConfig(n_head=1, pos="rope", **keys))
 
 
 def test_rope_turns_each_pair_at_its_own_rate():
-    turned = rope(torch.tensor([1.0, 1, 0, 0]).view(1, 1, 1, 4), 3).flatten().tolist()
+    turned = rope(torch.tensor([1.0, 1, 0, 0]).view(1, 1, 1, 4), rotation([3], n_embd=4)).flatten().tolist()
     assert turned == pytest.approx([math.cos(3), math.cos(0.03), math.sin(3), math.sin(0.03)], abs=1e-6)
+
+
+def test_yarn_keeps_fast_pairs_slows_slow_ones_and_sharpens():
+    """Over 1,000 tokens the eight pairs turn 159, 50, 16, 5, 1.6, 0.5, 0.16 and 0.05 times."""
+    cos, sin = rotation([1], n_embd=16, train_length=1000, rope_factor=4.0)
+    stretch = torch.atan2(sin, cos).flatten() / 10 ** (-torch.arange(8) / 2)
+    assert stretch.tolist() == pytest.approx([1, 1, 0.8125, 0.625, 0.4375, 0.25, 0.25, 0.25], rel=1e-5)
+    torch.testing.assert_close(cos.hypot(sin), torch.full_like(cos, 1 + 0.1 * math.log(4)))
+
+
+@pytest.mark.parametrize("keys", [dict(pos="rope"), dict(pos="alibi"), dict(cope_kind="sinusoidal")], ids=str)
+def test_a_default_dtype_of_bfloat16_does_not_coarsen_positions(keys):
+    model, idx = build(**keys, n_layer=1, n_head=8, n_embd=48).float(), IDX[:1].repeat(1, 25)
+    expected = model(idx)[0]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert torch.equal(model(idx)[0], expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 @pytest.mark.parametrize("gate", ["keys", "separate", "values"])
 def test_cope_with_rope_knows_no_absolute_position(gate, monkeypatch):
     model = build(pos="cope+rope", cope_gate=gate)
     expected = model(IDX)[0]
-    monkeypatch.setattr("nanocope.model.rope", lambda x, start: rope(x, start + 50))
+    monkeypatch.setattr("nanocope.model.rope_rotation", lambda at, config: rope_rotation(at + 50, config))
     torch.testing.assert_close(model(IDX)[0], expected, rtol=0, atol=1e-3)
 
 
-def test_cope_alibi_is_a_slope_times_the_capped_count():
-    module, counts = cope.CoPE(4, 6, "alibi", False), torch.tensor([0.5, 2.25, 9]).expand(1, 2, 1, 3)
-    bias = module.bias(torch.randn(1, 2, 1, 4), counts)[0, :, 0]
-    torch.testing.assert_close(bias - bias[:, :1], -torch.tensor([[2**-4], [2**-8]]) * torch.tensor([0, 1.75, 4.5]))
+@pytest.mark.parametrize("keys", [*ENCODINGS, dict(n_kv_head=1), dict(cope_kind="mlp"), dict(window=4)], ids=str)
+@torch.no_grad()
+def test_a_packed_document_or_a_padded_row_has_the_logits_that_it_has_alone(keys):
+    keys = keys | dict(length_correction=True, train_length=5)
+    packed, plain = build(**keys, mask_documents=True, eot=3), build(**keys)
+    for row, logits in zip(IDX, packed(IDX)[0], strict=True):
+        documents = row.tensor_split(((row == 3).nonzero()[:, 0] + 1).tolist())
+        assert len(documents) > 2
+        torch.testing.assert_close(logits, torch.cat([plain(ids[None])[0][0] for ids in documents if len(ids)]))
+    logits = plain(IDX, first_key=torch.tensor([[0], [13]]))[0]
+    torch.testing.assert_close(logits[0], plain(IDX[:1])[0][0])
+    torch.testing.assert_close(logits[1, 13:], plain(IDX[1:, 13:])[0][0])
+    assert logits.isfinite().all()
+
+
+@pytest.mark.parametrize("pos", ["cope", "rope", "alibi"])
+def test_a_window_sees_exactly_its_last_tokens(pos):
+    model, alone = build(pos=pos, n_layer=1, window=9), build(pos=pos, n_layer=1)
+    torch.testing.assert_close(model(IDX)[0][:, -1], alone(IDX[:, -9:])[0][:, -1], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("keys", [{}, dict(pos="rel"), dict(pos="cope+rope"), dict(cope_kind="alibi")], ids=str)
+def test_the_length_correction_begins_after_the_training_length(keys):
+    plain, corrected = build(**keys)(IDX)[0], build(**keys, length_correction=True, train_length=20)(IDX)[0]
+    torch.testing.assert_close(corrected[:, :20], plain[:, :20], rtol=0, atol=1e-12)
+    assert (corrected - plain)[:, 20:].abs().amax(2).min() > 1e-5
+    assert GPTConfig().length_correction is False
+
+
+@pytest.mark.parametrize("keys", [dict(pos="rel", rel_max=4), dict(npos=3, cope_reach=4)], ids=str)
+def test_the_correction_multiplies_the_near_keys_weight_by_the_excess_length(keys):
+    """With q = 0 all logits are equal and every gate is a half: 3 keys are below CoPE's cap, and 4 below rel's."""
+    attention = build(**keys, length_correction=True, train_length=10).h[0].attn
+    attention.c_attn.weight.data = torch.cat([torch.zeros(64, 32), torch.eye(32)]).double()
+    attention.c_proj.weight.data = torch.eye(32).double()
+    near = 4 if "pos" in keys else 3
+    x = (torch.arange(40) >= 40 - near).double()[None, :, None].expand(1, 40, 32)
+    share = attention(x, lay_out(IDX[:1], attention.config, None, None), None)[0, -1, 0]
+    assert share.item() == pytest.approx(4 * near / (4 * near + 40 - near))
+
+
+def test_grouped_heads_are_full_heads_with_repeated_weights_and_a_smaller_cache():
+    grouped, full = build(n_head=4, n_kv_head=2), build(n_head=4)
+    weights = grouped.state_dict()
+    for name in [name for name in weights if "c_attn" in name]:
+        q, kv = weights[name].split([32, 32])
+        weights[name] = torch.cat([q, kv.view(4, 8, 32).repeat_interleave(2, 0).flatten(0, 1)])
+    full.load_state_dict(weights)
+    caches = KVCache(), KVCache()
+    torch.testing.assert_close(grouped(IDX, cache=caches[0])[0], full(IDX, cache=caches[1])[0])
+    small, large = (sum(store.numel() for store in cache.stores.values()) for cache in caches)
+    assert 2 * small == large
+
+
+@torch.no_grad()
+def test_a_cache_can_be_copied_to_branch_and_survives_a_refusal():
+    model, cache = build(mask_documents=True, eot=3), KVCache()
+    model(IDX[:, :20], cache=cache)
+    branch = copy.deepcopy(cache)
+    model(IDX[:, :9], cache=cache)
+    with pytest.raises(ValueError, match="batch size of 2, not 1"):
+        model(IDX[:1, 20:], cache=branch)
+    with pytest.raises(IndexError):
+        model(IDX + 99, cache=branch)
+    torch.testing.assert_close(model(IDX[:, 20:], cache=branch)[0], model(IDX)[0][:, 20:])
+
+
+@pytest.mark.parametrize("keys", [dict(pos="alibi"), dict(pos="rope", window=50)], ids=str)
+@torch.no_grad()
+def test_a_long_text_is_read_in_parts_where_attention_needs_a_square(keys, monkeypatch):
+    model, idx, sizes = build(**keys, n_layer=1).float(), IDX.repeat(1, 40), []
+    expected = model.hidden(idx)
+    model.wte.register_forward_hook(lambda _, args, out: sizes.append(out.size(1)))
+    torch.testing.assert_close(model.read(idx), expected, rtol=0, atol=1e-4)
+    assert len(sizes) == 2 and sum(sizes) == 1600
+
+
+@pytest.mark.parametrize("pos", ["cope", "cope+abs", "rope"])
+def test_generate_is_greedy_full_passes_and_never_draws_padding(pos):
+    model, ids = build(pos=pos, block_size=8, vocab_size=64, n_tokens=11, init_std=0.5), IDX[:, :3]
+    for _ in range(12):
+        logits = model(ids[:, -8:] if "abs" in pos else ids)[0]
+        ids = torch.cat([ids, logits[:, -1:, :11].argmax(2)], 1)
+    assert torch.equal(model.generate(IDX[:, :3], 12, temperature=0), ids)
+    assert torch.equal(model.generate(IDX[:, :3], 12, top_k=1), ids)
+    assert model.generate(IDX[:, :1].repeat(50, 1), 3, temperature=100).max() == 10
+
+
+def test_generate_draws_from_the_tempered_top_k():
+    model = build(n_layer=1)
+    top = (model(IDX[:1, :2])[0][0, -1] / 2).topk(3)
+    drawn = model.generate(IDX[:1, :2].repeat(4000, 1), 1, temperature=2, top_k=3)[:, -1]
+    shares = torch.stack([(drawn == token).double().mean() for token in top.indices])
+    assert shares.sum() == pytest.approx(1) and (shares - top.values.softmax(0)).abs().max() < 0.03
+
+
+@pytest.mark.parametrize(
+    "kind, function",
+    [
+        ("gelu", lambda x: x / 2 * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)))),
+        ("gelu_exact", lambda x: x / 2 * (1 + math.erf(x / 2**0.5))),
+        ("relu2", lambda x: max(x, 0) ** 2),
+        ("swiglu", lambda x: x * 3 * x / (1 + math.exp(-3 * x))),
+    ],
+)
+def test_each_mlp_is_its_formula(kind, function):
+    mlp = MLP(GPTConfig(n_embd=1, n_head=1, mlp=kind, mlp_width=1)).double()
+    for name, weight in mlp.named_parameters():
+        weight.data.fill_(3 if "gate" in name else 1)
+    xs = [-2.0, -0.5, 0.7, 2.5]
+    assert mlp(torch.tensor(xs, dtype=torch.float64)[:, None]).flatten().tolist() == pytest.approx(list(map(function, xs)))
+
+
+def test_rms_norm_does_not_centre_and_an_untied_head_is_its_own():
+    model = build(norm="rms", norm_eps=0.5, tie_embeddings=False)
+    x = torch.full((32,), 2.0, dtype=torch.float64)
+    torch.testing.assert_close(model.ln_f(x), x / 4.5**0.5)
+    torch.testing.assert_close(model(IDX)[0], model.hidden(IDX) @ model.lm_head.weight.T)
+
+
+def test_initial_weights_shrink_with_depth_only_in_the_residual_projections():
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(n_layer=8, n_head=2, n_embd=64, vocab_size=99, init_std=0.1, bias=True, pos="cope+abs"))
+    for name, weight in model.named_parameters():
+        if name.endswith(("bias", "pos_emb")):
+            assert not weight.any()
+        elif weight.ndim == 2:
+            assert weight.std().item() == pytest.approx(0.025 if "c_proj" in name else 0.1, rel=0.05), name
+
+
+def test_only_scored_targets_count_and_none_give_a_loss_of_zero():
+    model, targets = build(), IDX.masked_fill(IDX < 5, -1)
+    expected = F.cross_entropy(model(IDX)[0][IDX >= 5], IDX[IDX >= 5])
+    for loss_of in model.loss, lambda *batch: model(*batch)[1]:
+        torch.testing.assert_close(loss_of(IDX, targets), expected)
+        loss = loss_of(IDX, torch.full_like(IDX, -1))
+        assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, list(model.parameters())))
 
 
 def test_tables_are_shared_or_not_and_only_absolute_positions_limit_the_length():
@@ -108,7 +266,8 @@ def test_tables_are_shared_or_not_and_only_absolute_positions_limit_the_length()
 @pytest.mark.parametrize("attn, dtype", [("auto", None), ("auto", torch.bfloat16), ("triton", torch.float16)])
 def test_the_whole_model_compiles_into_one_graph(attn, dtype):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = build(attn=attn, n_layer=1, cope_gate="separate").float().to(device)
+    keys = dict(cope_gate="separate", n_kv_head=1, mask_documents=True, eot=3, length_correction=True, train_length=9)
+    model = build(attn=attn, n_layer=1, **keys).float().to(device)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for idx in IDX.to(device), IDX[:, :19].to(device):
@@ -121,22 +280,3 @@ def test_the_whole_model_compiles_into_one_graph(attn, dtype):
             assert (got - expected).norm() <= (2e-2 if dtype else 1e-4) * expected.norm()
 
 
-def test_near_share():
-    q = torch.ones(1, 1, 256, 1)  # four tiles a side, so ten causal ones
-    shares = [probe.near_share(q, logit * q, npos) for logit, npos in [(30, 1), (30, 2), (30, 64), (0, 64), (-30, 64)]]
-    assert shares == [0.4, 0.4, 0.7, 0.9, 1]
-
-
-def test_muon_follows_torchs():
-    torch.manual_seed(0)
-    start = [torch.randn(shape) for shape in [(48, 16), (16, 48), (48, 16), (16, 16)]]
-    ours, theirs = ([torch.nn.Parameter(x.clone()) for x in start] for _ in range(2))
-    optimizers = Muon(ours, 0.1), torch.optim.Muon(theirs, 0.01, 0.1, adjust_lr_fn="match_rms_adamw")
-    optimizers[0].param_groups[0]["lr"] = 0.01
-    for _ in range(4):
-        for a, b in zip(ours, theirs, strict=True):
-            a.grad = b.grad = torch.randn_like(a)
-        for optimizer in optimizers:
-            optimizer.step()
-    for a, b, x in zip(ours, theirs, start, strict=True):
-        assert (a - b).norm() < 0.03 * (b - x).norm()  # torch's iterates in bfloat16

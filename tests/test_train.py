@@ -5,18 +5,14 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import ROOT, assert_same_weights, curve, flags, load, log, prepare, python
+from support import ROOT, assert_same_weights, curve, flags, load, log, prepare, python, resume
 
 from nanocope import train
 from nanocope.cli.errors import UserError
 from nanocope.model import GPT
-from nanocope.training import checkpoint, loading, logs, runtime
+from nanocope.training import checkpoint, loading, logs, run_folder, runtime
 
 pytest_plugins = ["support"]
-
-
-def resume(out_dir, **keys):
-    train.main(flags(init_from="resume", out_dir=out_dir, **keys))
 
 
 def test_a_run_learns_reports_and_saves_its_last_step(fit, capsys):
@@ -26,7 +22,7 @@ def test_a_run_learns_reports_and_saves_its_last_step(fit, capsys):
     assert [line["step"] for line in log(out)] == list(range(48))
     assert log(out)[0]["run"].keys() >= {"torch", "python", "hardware", "commit", "config"}
     screen = capsys.readouterr().out
-    for words in "0.03M parameters", "cpu", "float32", "attention: eager", "per step: 64", "tokens/s", "left":
+    for words in "0.03M parameters", "cpu", "float32", "attention: eager", "grad_norm", "mean_gate", "per step: 64", "tokens/s", "left":
         assert words in screen
     assert "MFU" not in screen and "\r" not in screen
 
@@ -114,14 +110,14 @@ def test_a_used_folder_is_kept_unless_asked(fit):
 
 def test_two_runs_cannot_share_a_folder(fit):
     out = fit()
-    with checkpoint.claim(out, checkpoint.stamp_of(out)), pytest.raises(UserError, match="another run"):
+    with run_folder.claim(out, run_folder.stamp_of(out)), pytest.raises(UserError, match=r"(?s)another run.*remove .*\.lock"):
         fit(overwrite=True)
     assert len(curve(out)) == 6
 
 
 def test_the_last_weights_are_not_lost_to_a_restart_a_race_or_a_rescue(fit, monkeypatch):
     out = fit()
-    with pytest.raises(UserError, match="while this one started"), checkpoint.claim(out, None):
+    with pytest.raises(UserError, match="while this one started"), run_folder.claim(out, None):
         pass
     (out / "ckpt.pt").unlink()
     for init_from in "auto", out / "best.pt":
@@ -184,13 +180,8 @@ def test_best_is_the_lowest_validation_loss_also_after_resuming(fit):
 
 
 def spoil(monkeypatch, change):
-    forward = GPT.forward
-
-    def spoilt(self, idx, targets=None):
-        logits, loss = forward(self, idx, targets)
-        return logits, None if loss is None else change(loss)
-
-    monkeypatch.setattr(GPT, "forward", spoilt)
+    loss = GPT.loss
+    monkeypatch.setattr(GPT, "loss", lambda *args: change(loss(*args)))
 
 
 @pytest.mark.parametrize(
@@ -267,22 +258,6 @@ def test_format_version_1_opens_and_continues(tmp_path):
     resume(out, dataset=ROOT / "tests/fixtures/v1/data", max_iters=step + 1, learning_rate=0, min_lr=0)
     assert curve(out, "val_loss")[-1] == (step + 1, pytest.approx(loss, abs=1e-5))
     assert loading.restore(checkpoint.load(out / "best.pt"), torch.device("cpu")).config.pos == "cope"
-
-
-@pytest.mark.parametrize(
-    "capability, dtype", [((7, 0), torch.float16), ((7, 5), torch.float16), ((8, 0), torch.bfloat16)]
-)
-def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dtype, monkeypatch):
-    chosen = []
-    fakes = dict(is_available=lambda: True, device_count=lambda: 2, set_device=chosen.append)
-    for name, fake in (fakes | dict(get_device_capability=lambda _: capability)).items():
-        monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("LOCAL_RANK", "1")
-    rt = runtime.Runtime(runtime.DeviceOptions())
-    assert (rt.dtype, chosen) == (dtype, [torch.device("cuda:1")])
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert not rt.should_compile
 
 
 def test_mfu_is_for_known_gpus_only(fit, monkeypatch):

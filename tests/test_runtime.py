@@ -1,0 +1,56 @@
+"""Choosing a GPU, with the card and the build of torch faked."""
+
+import pytest
+import torch
+
+from nanocope.cli.errors import UserError
+from nanocope.training.runtime import DeviceOptions, Runtime
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def card(capability, targets=CUDA_13, driver_works=True):
+        chosen = []
+        fakes = dict(
+            is_available=lambda: driver_works,
+            device_count=lambda: 2,
+            set_device=chosen.append,
+            get_device_capability=lambda _: capability,
+            get_device_name=lambda _: "Card",
+            get_arch_list=lambda: targets,
+        )
+        for name, fake in fakes.items():
+            monkeypatch.setattr(torch.cuda, name, fake)
+        return chosen
+
+    return card
+
+
+@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16), ((8, 9), torch.bfloat16)])
+def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dtype, card, monkeypatch):
+    chosen = card(capability)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    rt = Runtime(DeviceOptions())
+    assert (rt.dtype, chosen) == (dtype, [torch.device("cuda:1")])
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    assert not rt.should_compile
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_an_old_driver_stops_a_run_and_does_not_send_it_to_the_cpu(card, device):
+    card((9, 0), driver_works=False)
+    with pytest.raises(UserError, match="(?s)driver.*--device=cpu.*whl/cu126"):
+        Runtime(DeviceOptions(device=device))
+    assert Runtime(DeviceOptions(device="cpu")).device.type == "cpu"
+
+
+@pytest.mark.parametrize("capability, remedy", [((7, 0), "whl/cu126"), ((13, 0), "--upgrade torch")])
+def test_a_card_that_torch_has_no_code_for_is_named(card, capability, remedy):
+    card(capability)
+    with pytest.raises(UserError, match=f"(?s)no code for Card.*{remedy}"):
+        Runtime(DeviceOptions())
+    card(capability, ["sm_60", "compute_60"])  # the driver compiles PTX for any later card
+    assert Runtime(DeviceOptions()).cuda
