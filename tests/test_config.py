@@ -93,7 +93,11 @@ def test_a_file_reads_defaults_and_earlier_values_and_sets_only_what_it_assigns(
     assert (parse(path).lr_decay_iters, parse(path).n_layer) == (600000, 24)
     cfg = parse("config/demo.py", "--max_iters=5", path)
     assert (cfg.lr_decay_iters, cfg.n_layer, cfg.warmup_iters) == (5, 8, 5)
-    assert [key for key, *_ in read_assignments(train.TrainConfig, [path])] == ["lr_decay_iters", "n_layer", "warmup_iters"]
+    assert [key for key, *_ in read_assignments(train.TrainConfig, [path])] == [
+        "lr_decay_iters",
+        "n_layer",
+        "warmup_iters",
+    ]
 
 
 def test_a_tilde_is_the_home_folder_in_paths_alone(monkeypatch, tmp_path):

@@ -60,7 +60,7 @@ def test_padding_ids_are_left_out_of_the_value_and_still_pushed_down():
 
 
 def test_a_padded_run_reports_the_loss_of_its_real_vocabulary(fit, tmp_path):
-    text = "".join(chr(0x4E00 + i) for i in range(1024)) * 5
+    text = "".join(chr(0x4E00 + i) for i in range(1025)) * 5
     out = fit(dataset=prepare(tmp_path / "wide", text), init_std=0, max_iters=1)
     n_tokens = torch.load(out / "ckpt.pt")["tokenizer"]["vocab_size"]
     assert n_tokens == 1025

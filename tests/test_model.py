@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanocope import cope
 from nanocope.model import GPT, MLP, GPTConfig, KVCache, lay_out, rope, rope_rotation
 
 NAMES = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
@@ -75,7 +74,10 @@ def test_distance_biases_against_a_loop(pos):
             ]
             logits = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)])
             rows.append(logits.softmax(0) @ v[: i + 1, h])
-    torch.testing.assert_close(attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None), attention.c_proj(torch.cat(rows).view(1, 9, 32)))
+    torch.testing.assert_close(
+        attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None),
+        attention.c_proj(torch.cat(rows).view(1, 9, 32)),
+    )
 
 
 def rotation(positions, **keys):
@@ -224,7 +226,9 @@ def test_each_mlp_is_its_formula(kind, function):
     for name, weight in mlp.named_parameters():
         weight.data.fill_(3 if "gate" in name else 1)
     xs = [-2.0, -0.5, 0.7, 2.5]
-    assert mlp(torch.tensor(xs, dtype=torch.float64)[:, None]).flatten().tolist() == pytest.approx(list(map(function, xs)))
+    assert mlp(torch.tensor(xs, dtype=torch.float64)[:, None]).flatten().tolist() == pytest.approx(
+        list(map(function, xs))
+    )
 
 
 def test_rms_norm_does_not_centre_and_an_untied_head_is_its_own():
@@ -278,5 +282,3 @@ def test_the_whole_model_compiles_into_one_graph(attn, dtype):
             results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
         for got, expected in zip(*results, strict=True):
             assert (got - expected).norm() <= (2e-2 if dtype else 1e-4) * expected.norm()
-
-

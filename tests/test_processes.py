@@ -1,15 +1,14 @@
 """Real processes: ranks, signals and kills. KILLS=50 runs the long version of the kill test."""
 
-import multiprocessing
 import os
 import random
 import signal
-import socket
 import time
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import codes, fork, fork_ranks, free_port, rank_entry, torchrun, two_ranks
 from support import assert_same_weights, curve, finish, flags, load, log, logged_steps, python, started, wait_for
 
 from nanocope import train
@@ -17,46 +16,6 @@ from nanocope.training import checkpoint, loading
 
 pytest_plugins = ["support"]
 LONG = dict(max_iters=150, lr_decay_iters=150, dropout=0.1, eval_interval=10, eval_iters=1)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def torchrun(*options, port=None):
-    return ("-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}", *options)
-
-
-def two_ranks(*options):
-    return *torchrun("--nproc_per_node=2", *options), "train.py"
-
-
-def rank_entry(argv, env):
-    os.environ.update(env)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
-    torch.set_num_threads(1)
-    train.main(argv)
-
-
-def fork(argv, env=None, target=rank_entry):
-    """A process that starts at once, since it is forked from one that has done the imports."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "pytest"])
-    process = context.Process(target=target, args=(argv, env or {}), daemon=True)
-    process.start()
-    return process
-
-
-def fork_ranks(argv, target=rank_entry):
-    env = dict(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
-    return [fork(argv, env | dict(RANK=str(rank), LOCAL_RANK=str(rank)), target) for rank in range(2)]
-
-
-def codes(*processes):
-    for process in processes:
-        process.join(300)
-    return [process.exitcode for process in processes]
 
 
 def test_one_process_two_ranks_and_two_nodes_agree(fit, run_flags, tmp_path):
@@ -149,9 +108,11 @@ def test_ranks_meet_again_in_an_old_store_whatever_their_restart_counts(run_flag
         WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True"
     )
     for steps, counts in (2, "00"), (4, "01"):
+        store.set("exception_dump", "as NCCL leaves it after a timeout")
         argv = run_flags(init_from="auto", max_iters=steps)
         ranks = [fork(argv, env | dict(RANK=str(r), TORCHELASTIC_RESTART_COUNT=counts[r])) for r in range(2)]
         assert codes(*ranks) == [0, 0] and load(tmp_path / "out")["iter_num"] == steps
+        assert not store.check(["exception_dump"])
 
 
 def test_a_dead_rank_ends_the_other(run_flags, tmp_path):

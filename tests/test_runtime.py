@@ -28,7 +28,9 @@ def card(monkeypatch):
     return card
 
 
-@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16), ((8, 9), torch.bfloat16)])
+@pytest.mark.parametrize(
+    "capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16), ((8, 9), torch.bfloat16)]
+)
 def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dtype, card, monkeypatch):
     chosen = card(capability)
     monkeypatch.setenv("WORLD_SIZE", "2")

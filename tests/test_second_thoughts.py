@@ -183,7 +183,10 @@ def test_the_correction_is_on_for_new_runs_on_text_and_knows_their_length(fit):
     base = fit("base", max_iters=1)
     assert saved(base) == (True, 16) and saved(fit("off", max_iters=0, length_correction=False)) == (False, 16)
     for block_size, length in (8, 16), (32, 32):
-        assert saved(fit(str(block_size), init_from=base / "best.pt", block_size=block_size, max_iters=0)) == (True, length)
+        assert saved(fit(str(block_size), init_from=base / "best.pt", block_size=block_size, max_iters=0)) == (
+            True,
+            length,
+        )
 
 
 def test_a_renamed_project_resumes(fit, tmp_path):

@@ -10,7 +10,7 @@ from support import ROOT, assert_same_weights, curve, flags, load, log, prepare,
 from nanocope import train
 from nanocope.cli.errors import UserError
 from nanocope.model import GPT
-from nanocope.training import checkpoint, loading, logs, run_folder, runtime
+from nanocope.training import checkpoint, loading, logs, run_folder
 
 pytest_plugins = ["support"]
 
@@ -22,7 +22,17 @@ def test_a_run_learns_reports_and_saves_its_last_step(fit, capsys):
     assert [line["step"] for line in log(out)] == list(range(48))
     assert log(out)[0]["run"].keys() >= {"torch", "python", "hardware", "commit", "config"}
     screen = capsys.readouterr().out
-    for words in "0.03M parameters", "cpu", "float32", "attention: eager", "grad_norm", "mean_gate", "per step: 64", "tokens/s", "left":
+    for words in (
+        "0.03M parameters",
+        "cpu",
+        "float32",
+        "attention: eager",
+        "grad_norm",
+        "mean_gate",
+        "per step: 64",
+        "tokens/s",
+        "left",
+    ):
         assert words in screen
     assert "MFU" not in screen and "\r" not in screen
 
@@ -110,7 +120,10 @@ def test_a_used_folder_is_kept_unless_asked(fit):
 
 def test_two_runs_cannot_share_a_folder(fit):
     out = fit()
-    with run_folder.claim(out, run_folder.stamp_of(out)), pytest.raises(UserError, match=r"(?s)another run.*remove .*\.lock"):
+    with (
+        run_folder.claim(out, run_folder.stamp_of(out)),
+        pytest.raises(UserError, match=r"(?s)another run.*remove .*\.lock"),
+    ):
         fit(overwrite=True)
     assert len(curve(out)) == 6
 

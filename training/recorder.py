@@ -25,7 +25,8 @@ def announce(state: RunState, notes: list[str], compiled: bool, rt: Runtime) -> 
     """Check the attention back end and describe the run. Returns the facts for the log's first line."""
     model, config = state.model, state.config
     choice = attention_backend(model.config, rt.device, rt.dtype)
-    facts = logs.environment(rt.device) | {"ranks": rt.world, "attention": choice.name, "id": state.id}
+    facts = logs.environment(rt.device) | {"ranks": rt.world, "attention": choice.name}
+    facts |= {"id": state.id, "data": state.data}
     for rank, fault in enumerate(rt.gather(choice.fault)):  # one slow rank holds up all
         if fault and "attention_fault" not in facts:
             facts["attention_fault"] = fault if rt.world == 1 else f"on rank {rank}, {fault}"
