@@ -77,8 +77,7 @@ class Life:
                 self.said += screen.getvalue()
 
     def further(self, steps):
-        latest = self.out / "ckpt.pt"
-        return f"--max_iters={steps + (load(self.out)['iter_num'] if latest.exists() else 0)}"
+        return f"--max_iters={log(self.out)[-1]['step'] + steps}"
 
     # What people do
 
@@ -118,6 +117,7 @@ class Life:
             action()
         self.check_states(action == self.overwrite)
         self.change_a_flag()
+        self.check_states(action == self.overwrite)  # resuming finishes an overwrite that had begun
 
     def change_the_ranks(self):
         if (self.out / "ckpt.pt").exists():
@@ -184,7 +184,7 @@ class Life:
 
     def check_log_and_best(self, lines_before):
         latest, lines = load(self.out), log(self.out)
-        assert [line["step"] for line in lines] == list(range(latest["iter_num"] + 1))
+        assert [line["step"] for line in lines] == list(range(len(lines))) and len(lines) > latest["iter_num"]
 
         # Every rate, and the validation losses since the way of measuring them last changed
         measure, losses, peak = None, [], None
