@@ -145,16 +145,15 @@ def test_the_length_correction_begins_after_the_training_length(keys):
     assert GPTConfig().length_correction is False
 
 
-@pytest.mark.parametrize("keys", [dict(pos="rel", rel_max=4), dict(npos=3, cope_reach=4)], ids=str)
-def test_the_correction_multiplies_the_near_keys_weight_by_the_excess_length(keys):
-    """With q = 0 all logits are equal and every gate is a half: 3 keys are below CoPE's cap, and 4 below rel's."""
+@pytest.mark.parametrize("keys, weights", [(dict(pos="rel", rel_max=3), [4, 4, 4]), (dict(npos=3), [2, 4, 4])], ids=str)
+def test_the_correction_multiplies_the_near_keys_weight_by_the_excess_length(keys, weights):
+    """With q = 0 all logits are equal. Every gate is a half, so CoPE's third key is halfway to the cap."""
     attention = build(**keys, length_correction=True, train_length=10).h[0].attn
     attention.c_attn.weight.data = torch.cat([torch.zeros(64, 32), torch.eye(32)]).double()
     attention.c_proj.weight.data = torch.eye(32).double()
-    near = 4 if "pos" in keys else 3
-    x = (torch.arange(40) >= 40 - near).double()[None, :, None].expand(1, 40, 32)
-    share = attention(x, lay_out(IDX[:1], attention.config, None, None), None)[0, -1, 0]
-    assert share.item() == pytest.approx(4 * near / (4 * near + 40 - near))
+    x = F.one_hot((torch.arange(40) - 36).clamp(min=0), 32).double()[None]  # marks the last three keys
+    shares = attention(x, lay_out(IDX[:1], attention.config, None, None), None)[0, -1, :4]
+    assert (37 * shares[1:] / shares[0]).tolist() == pytest.approx(weights)
 
 
 def test_grouped_heads_are_full_heads_with_repeated_weights_and_a_smaller_cache():

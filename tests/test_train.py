@@ -257,7 +257,7 @@ def test_unfit_checkpoints_and_data_are_refused(fit, tmp_path):
         (lambda: torch.save({"version": "1.0"}, path), "not a nanocope checkpoint"),
         (lambda: torch.save({"version": 1, "model": {}}, path), "not a nanocope checkpoint"),
         (lambda: torch.save(state | {"x": Payload(tmp_path / "other")}, path), "not loaded"),
-        (path.unlink, "no checkpoint"),
+        (lambda: shutil.rmtree(out), "no checkpoint"),
     ]:
         damage()
         with pytest.raises(UserError, match=message):
