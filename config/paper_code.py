@@ -1,4 +1,4 @@
-# The paper's code model: its shape, rate and 100B tokens, but with GPT-2's block, and on CodeParrot.
+# The paper's code model: Llama's block, and its shape, learning rate and 100B tokens, but on CodeParrot.
 #   python data/prepare_code.py --source=codeparrot --out_dir=data/codeparrot
 #   torchrun --standalone --nproc_per_node=8 train.py config/paper_code.py
 out_dir = "out-paper-code"
@@ -6,6 +6,9 @@ dataset = "codeparrot"
 n_layer = 4
 n_head = 8
 n_embd = 256
+norm = "rms"
+mlp = "swiglu"
+tie_embeddings = False
 block_size = 4096
 npos = 64
 batch_size = 4

@@ -1,6 +1,8 @@
 # 1.4B parameters with CoPE in every layer, on 10B tokens of FineWeb-Edu.
 #   python data/prepare_text.py --source=fineweb_edu --out_dir=data/fineweb_edu
-#   torchrun --standalone --nproc_per_node=8 train.py config/train_1b4.py
+#   torchrun --standalone --nproc_per_node=8 --shutdown-timeout=600 train.py config/train_1b4.py
+# A checkpoint is 11.7 GB, and after a signal torchrun waits only 30 s for it unless told otherwise.
+# torch 2.11 lacks that flag: drop it, and send the signal to one of the ranks instead of to torchrun.
 out_dir = "out-1b4"
 dataset = "fineweb_edu"
 n_layer = 26

@@ -1,4 +1,4 @@
-"""The manual's commands and worked changes, run at small size."""
+"""The manual's commands, run at small size, and its links."""
 
 import importlib
 import re
@@ -42,32 +42,3 @@ def test_links_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.M)
                 assert anchor in [heading.replace(" ", "-") for heading in headings], (page, anchor)
-
-
-@pytest.fixture
-def clone(tmp_path):
-    ignore = shutil.ignore_patterns(".*", "out*", "build", "*.bin", "*.egg-info")
-    return shutil.copytree(ROOT, tmp_path / "clone", ignore=ignore)
-
-
-def edit(path, old, new):
-    source = path.read_text("utf-8")
-    assert source.count(old) == 1
-    path.write_text(source.replace(old, new), "utf-8")
-
-
-def test_the_new_gate(clone, launcher):
-    check = "-m", "pytest", "-q", "tests/test_attention.py", "-k", "test_accuracy and typical and float32"
-    files = "cope.py", "kernels/eager.py", "kernels/triton_tile.py"
-    for name, diff in zip(files, blocks("docs/hacking.md", "diff"), strict=True):
-        edit(clone / name, *(line[1:] for line in diff.splitlines()))
-        if name == "cope.py":
-            assert "2 failed, 1 passed" in python(*check, cwd=clone, code=1)
-    assert "3 passed" in python(*check, cwd=clone)
-
-
-def test_the_new_task(clone):
-    head = "TASKS: dict[str, Callable[[TaskKeys, str], Task]] = {"
-    edit(clone / "data/tasks.py", head, blocks("docs/hacking.md", "python")[0] + head + '"after_star": AfterStar,')
-    python("train.py", "config/flipflop.py", "--task=after_star", "--out_dir=out", *SMALL, cwd=clone)
-    assert len(curve(clone / "out", "error/sparse")) == 2

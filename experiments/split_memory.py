@@ -1,0 +1,46 @@
+"""torchrun --standalone --nproc_per_node=4 experiments/split_memory.py: activations under sequence_parallel."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+if not __package__:  # run as a script
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from nanocope.cli.errors import require, run
+from nanocope.model import GPT, GPTConfig
+from nanocope.training.parallel import Loss
+from nanocope.training.runtime import DeviceOptions, Runtime
+
+SHAPE = GPTConfig(n_layer=2, n_head=8, n_kv_head=2, n_embd=256, npos=16, block_size=4096, vocab_size=256)
+
+
+def activation_bytes(loss_of: Loss, idx: torch.Tensor) -> int:
+    """All that the forward pass keeps for the backward pass, but the weights."""
+    sizes = {}
+
+    def note(x: torch.Tensor) -> torch.Tensor:
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        loss_of(idx, idx)
+    weights = {p.data_ptr() for p in loss_of.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def main(argv: list[str]) -> None:
+    require(not argv, "split_memory.py takes no arguments")
+    rt = Runtime(DeviceOptions())
+    with rt.joined("auto"):
+        model = GPT(SHAPE).to(rt.device)
+        idx = torch.zeros(1, SHAPE.block_size, dtype=torch.long, device=rt.device)
+        whole = activation_bytes(Loss(model, 1), idx)
+        for split in (n for n in (1, 2, 4, 8) if rt.world % n == 0):
+            most = max(rt.gather(activation_bytes(Loss(model, split), idx)))
+            rt.say(f"sequence_parallel={split}: {most / 1e6:.1f} MB on the fullest rank, {most / whole:.2f} of the whole")
+
+
+if __name__ == "__main__":
+    run(main)
