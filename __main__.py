@@ -12,6 +12,7 @@ SCRIPTS = {
     "plot": "nanocope.plot",
     "bench": "nanocope.bench",
     "harness": "nanocope.harness",
+    "export": "nanocope.export",
     "prepare_text": "nanocope.data.prepare_text",
     "prepare_code": "nanocope.data.prepare_code",
 }

@@ -4,16 +4,17 @@ import itertools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
+from nanocope.cli import checks
 from nanocope.cli.errors import UserError, extra, require, run
-from nanocope.configurator import configure
+from nanocope.configurator import PathText, configure
 from nanocope.data.tokenization import from_spec
-from nanocope.sample import generate
 from nanocope.training import loading
 from nanocope.training.runtime import DeviceOptions, Runtime
 
@@ -21,43 +22,45 @@ __all__: list[str] = []
 
 
 @dataclass(kw_only=True)
-class _HarnessConfig(DeviceOptions):
+class HarnessConfig(DeviceOptions, loading.SourceOptions):
     """python harness.py --out_dir=DIR --tasks=hellaswag [--key=value ...]"""
 
-    out_dir: str = "out"  # the run to measure
-    init_from: str = "resume"  # resume (the run in out_dir), a checkpoint's path, or gpt2[-medium|-large|-xl]
     tasks: list[str] = field(default_factory=list)  # lm-eval's names, or the paths of tasks' YAML files
     num_fewshot: int | None = None  # solved examples before each question; auto: as the task says
     limit: int = 0  # use only so many questions of each task; 0: all
+    max_length: int | None = None  # tokens in a window; a longer context is cut on the left; auto: block_size
     batch_tokens: int = 4096  # tokens in a forward pass, or one window if that is more
-    attn: Literal["auto", "triton", "eager", "reference"] = "auto"  # or triton, eager, reference
-    json: str = ""  # also write the results to this file
+    json: PathText = ""  # also write the results to this file
 
     def __post_init__(self) -> None:
         require(self.tasks, "name the tasks to run, as in --tasks=hellaswag,lambada_openai")
-        require(min(self.limit, self.num_fewshot or 0) >= 0, "limit and num_fewshot must not be negative")
-        require(self.batch_tokens > 0, "batch_tokens must be positive")
+        checks.at_least(self, 0, "limit", "num_fewshot")
+        checks.at_least(self, 1, "max_length", "batch_tokens")
         require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
 
 
-class _Adapter:
-    """The abstract methods of lm-eval's TemplateLM, which `_adapt` mixes in: lm-eval may not be installed."""
+class Adapter:
+    """The abstract methods of lm-eval's TemplateLM, which `adapt` mixes in: lm-eval may not be installed."""
 
-    def __init__(self, cfg: _HarnessConfig) -> None:
+    def __init__(self, cfg: HarnessConfig) -> None:
         super().__init__()
         self.rt, state = Runtime(cfg), loading.load_trained(cfg.out_dir, cfg.init_from)
-        self.model = loading.restore(state, self.rt.device, attn=cfg.attn)
+        self.model = loading.restore(state, self.rt.device, **cfg.model_changes)
         self.vocabulary = from_spec(state["tokenizer"])
-        self.window, self.batch_tokens = self.model.config.block_size, cfg.batch_tokens
+        block_size = self.model.config.block_size
+        self.max_length, self.batch_tokens = cfg.max_length or block_size, cfg.batch_tokens
+        fits = self.model.wpe is None or self.max_length <= block_size
+        require(fits, f"max_length={self.max_length} is more than this model's {block_size} absolute positions")
 
     @property
     def eot_token_id(self) -> int:
         """What stands before a text that has no context, as in sample.py."""
-        return self.vocabulary.eot or 0
+        return loading.prompt_ids(self.vocabulary, "")[0]
 
-    def tok_encode(self, string: str, **_: Any) -> list[int]:
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        start = [] if add_special_tokens is False else self.vocabulary.start_ids()
         try:
-            return self.vocabulary.encode(string)
+            return start + self.vocabulary.encode(string)
         except UserError as error:
             cause = str(error).removesuffix("; leave it out")
             raise UserError(f"{cause}\nThese tasks need a model of bytes or of tiktoken's tokens") from error
@@ -67,9 +70,9 @@ class _Adapter:
         windows = []  # the request, the tokens, and how many of the last ones are scored
         for number, (_, context, continuation) in enumerate(requests):
             ids = (context or [self.eot_token_id]) + continuation
-            for start in range(len(ids) - len(continuation), len(ids), self.window):
-                end = min(start + self.window, len(ids))
-                windows.append((number, ids[max(0, end - self.window - 1) : end], end - start))
+            for start in range(len(ids) - len(continuation), len(ids), self.max_length):
+                end = min(start + self.max_length, len(ids))
+                windows.append((number, ids[max(0, end - self.max_length - 1) : end], end - start))
         windows.sort(key=lambda window: len(window[1]))  # so that a batch has little padding
 
         results = [(0.0, True)] * len(requests)
@@ -79,18 +82,27 @@ class _Adapter:
                 batch = [windows.pop() for _ in range(size)]
                 x = self.rt.to_device(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
                 with self.rt.autocast():
-                    logits = self.model(x[:, :-1])[0][..., : self.vocabulary.vocab_size]  # without padding ids
+                    hidden = self.model.read(x[:, :-1])  # (B, T, C)
                 for row, (number, ids, count) in enumerate(batch):
                     scored = slice(len(ids) - 1 - count, len(ids) - 1)
-                    scores, targets = logits[row, scored].float().log_softmax(1), x[row, 1:][scored]
+                    score, is_greedy = self._score(hidden[row, scored], x[row, 1:][scored])
                     total, greedy = results[number]
-                    total += float(scores.gather(1, targets[:, None]).sum())
-                    results[number] = total, greedy and torch.equal(scores.argmax(1), targets)
+                    results[number] = total + score, greedy and is_greedy
                 bar.update(size)
         return results
 
+    def _score(self, hidden: torch.Tensor, targets: torch.Tensor) -> tuple[float, bool]:
+        """A few tokens at a time, since a window's logits can take gigabytes."""
+        total, greedy = 0.0, True
+        for inputs, ids in zip(hidden.split(256), targets.split(256), strict=True):
+            with self.rt.autocast():
+                logits = F.linear(inputs, self.model.head_weight)[:, : self.model.config.n_tokens]  # no padding ids
+            total -= float(F.cross_entropy(logits.float(), ids, reduction="sum"))
+            greedy = greedy and torch.equal(logits.argmax(1), ids)
+        return total, greedy
+
     def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
-        texts: list[Any] = [(None, [], self.tok_encode(request.args[0])) for request in requests]
+        texts: list[Any] = [(None, [], self.tok_encode(request.args[0], False)) for request in requests]
         return [total for total, _ in self._loglikelihood_tokens(texts)]
 
     def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
@@ -100,11 +112,11 @@ class _Adapter:
     def _write(self, context: str, options: dict[str, Any]) -> str:
         options = extra("lm_eval.models.utils").normalize_gen_kwargs(options)
         most, stops = options["max_gen_toks"], [stop.encode() for stop in options["until"] if stop]
-        room = self.window - most if most < self.window else self.window
+        room = self.max_length - most if most < self.max_length else self.max_length
         prompt = self.tok_encode(context)[-room:] or [self.eot_token_id]
         temperature, top_k = options.get("temperature", 0), options.get("top_k", 0)
-        tokens, text = generate(self.model, prompt, self.vocabulary.vocab_size, temperature, top_k), b""
-        for token in itertools.islice(tokens, most):
+        tokens, text = self.model.stream(self.rt.to_device([prompt]), temperature, top_k), b""
+        for token in map(int, itertools.islice(tokens, most)):
             if token == self.vocabulary.eot:
                 break
             text += self.vocabulary.decode([token])
@@ -114,13 +126,13 @@ class _Adapter:
         return text.decode(errors="replace")
 
 
-def _adapt(cfg: _HarnessConfig) -> Any:
-    return type("nanocope", (_Adapter, extra("lm_eval.api.model", "lm-eval").TemplateLM), {})(cfg)
+def adapt(cfg: HarnessConfig) -> Any:
+    return type("nanocope", (Adapter, extra("lm_eval.api.model", "lm-eval").TemplateLM), {})(cfg)
 
 
 def main(argv: list[str]) -> dict[str, Any]:
-    cfg = configure(_HarnessConfig, argv)
-    model, manager = _adapt(cfg), extra("lm_eval.tasks").TaskManager()
+    cfg = configure(HarnessConfig, argv)
+    model, manager = adapt(cfg), extra("lm_eval.tasks").TaskManager()
     for name in cfg.tasks:
         require(
             name in manager.all_tasks or Path(name).is_file(),

@@ -1,29 +1,29 @@
-"""Continue a prompt with a trained model, streaming the text."""
+"""Continue prompts with a trained model: from the command line, streaming the text, or from Python."""
 
 import codecs
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import torch
 
+from nanocope.cli import checks
 from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import configure
 from nanocope.data.tokenization import Tokenizer, from_spec
-from nanocope.model import GPT, KVCache
-from nanocope.training import loading
-from nanocope.training.runtime import DeviceOptions, Runtime
+from nanocope.model import GPT
+from nanocope.training import loading, pretrained
+from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
 
-__all__: list[str] = []
+__all__ = ["load", "complete"]
 
 
 @dataclass(kw_only=True)
-class _SampleConfig(DeviceOptions):
+class SampleConfig(DeviceOptions, loading.SourceOptions):
     """python sample.py --out_dir=DIR --start="def f(x=1):" [--key=value ...]"""
 
-    out_dir: str = "out"  # the run to sample from
-    init_from: str = "resume"  # resume (the run in out_dir), a checkpoint's path, or gpt2[-medium|-large|-xl]
     start: str = "\n"  # the prompt, or FILE:path for a UTF-8 file
     num_samples: int = 10  # continuations to write
     max_new_tokens: int = 500  # tokens in each
@@ -31,65 +31,101 @@ class _SampleConfig(DeviceOptions):
     top_k: int | None = 200  # draw among so many tokens; 0: all
     seed: int = 1337  # the same seed gives the same text
     compile: bool = False  # use torch.compile
-    attn: Literal["auto", "triton", "eager", "reference"] = "auto"  # or triton, eager, reference
 
     def __post_init__(self) -> None:
-        for key in "num_samples", "max_new_tokens", "temperature", "top_k":
-            require((getattr(self, key) or 0) >= 0, f"{key} must not be negative, and is {getattr(self, key)}")
+        checks.at_least(self, 0, "num_samples", "max_new_tokens", "temperature", "top_k")
+
+
+def load(source: str | Path, device: str | torch.device = "cpu", **changes: Any) -> tuple[GPT, Tokenizer]:
+    """A model in evaluation mode, and its tokenizer, from a run's folder, a checkpoint, "gpt2" or "hf:NAME".
+
+    `changes` are model options that need no training, such as window=256.
+    """
+    path = Path(source).expanduser()
+    if isinstance(source, str) and (source in pretrained.GPT2_NAMES or source.startswith("hf:")):
+        state = loading.load_state(source)
+    else:
+        state = loading.load_trained(path) if path.is_dir() else loading.load_state(path)
+    return loading.restore(state, torch.device(device), **changes), from_spec(state["tokenizer"])
+
+
+def complete(
+    model: GPT,
+    tokenizer: Tokenizer,
+    prompts: Sequence[str],
+    max_new_tokens: int = 100,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+) -> list[str]:
+    """Each prompt's continuation, up to the end-of-text token. The prompts are one batch, of any lengths."""
+    require(not isinstance(prompts, str), "prompts must be a list of texts; write [prompt] for one")
+    require(max_new_tokens >= 0, f"max_new_tokens must not be negative, and is {max_new_tokens}")
+    rows = [loading.prompt_ids(tokenizer, prompt) for prompt in prompts]
+    if not rows:
+        return []
+
+    # Pad on the left, so that all rows end together.
+    device, longest = model.head_weight.device, max(map(len, rows))
+    padding = [longest - len(row) for row in rows]
+    idx = torch.tensor([[0] * count + row for count, row in zip(padding, rows, strict=True)], device=device)
+    first_key = torch.tensor(padding, device=device)[:, None] if any(padding) else None
+
+    continuations: list[list[int]] = [[] for _ in rows]
+    unfinished, was_training = list(range(len(rows))), model.training
+    try:
+        for step in itertools.islice(model.eval().stream(idx, temperature, top_k, first_key), max_new_tokens):
+            tokens = step[:, 0].tolist()
+            unfinished = [row for row in unfinished if tokens[row] != tokenizer.eot]
+            if not unfinished:
+                break
+            for row in unfinished:
+                continuations[row].append(tokens[row])
+    finally:
+        model.train(was_training)
+    return [tokenizer.decode(ids).decode(errors="replace") for ids in continuations]
 
 
 def read_prompt(start: str) -> str:
     if not start.startswith("FILE:"):
         return start
     try:
-        return Path(start[5:]).read_text("utf-8-sig")
+        return Path(start.removeprefix("FILE:")).expanduser().read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"start={start} is not UTF-8 at byte {error.start}; save it as UTF-8") from error
 
 
-@torch.no_grad()
-def generate(model: GPT, prompt: list[int], vocab_size: int, temperature: float, top_k: int) -> Iterator[int]:
-    """Draw tokens without end. Ids from vocab_size up are padding, and are never drawn."""
-    ids, cache, seen = list(prompt), KVCache(), 0
-    limit = model.config.block_size if "abs" in model.config.pos else None
-    while True:
-        if limit and len(ids) > limit:  # absolute positions shift, so the cache is of no use
-            ids, cache, seen = ids[-limit:], KVCache(), 0
-        for chunk in torch.tensor([ids[seen:]], device=model.wte.weight.device).split(1024, 1):
-            logits = model(chunk, cache=cache)[0][0, -1, :vocab_size].float()
-        logits, candidates = logits.topk(1 if temperature == 0 else min(top_k or vocab_size, vocab_size))
-        weights = ((logits - logits[0]) / max(temperature, 1e-30)).exp()
-        seen = len(ids)
-        ids.append(int(candidates[torch.multinomial(weights, 1)]))
-        yield ids[-1]
-
-
-def _stream(model: GPT, tokenizer: Tokenizer, text: str, cfg: _SampleConfig) -> Iterator[str]:
-    """The prompt, then its continuation. A character that spans tokens waits until it is whole."""
-    prompt = tokenizer.encode(text)
-    if not prompt:  # start as a new document does
-        prompt = [tokenizer.eot if tokenizer.eot is not None else 0]
-    yield text
+def stream_text(model: GPT, tokenizer: Tokenizer, prompt: list[int], cfg: SampleConfig) -> Iterator[str]:
+    """The continuation, token by token. A character that spans tokens waits until it is whole."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    tokens = generate(model, prompt, tokenizer.vocab_size, cfg.temperature, cfg.top_k or 0)
-    for _ in range(cfg.max_new_tokens):
-        yield decoder.decode(tokenizer.decode([next(tokens)]))
+    idx = torch.tensor([prompt], device=model.head_weight.device)
+    for token in itertools.islice(model.stream(idx, cfg.temperature, cfg.top_k), cfg.max_new_tokens):
+        yield decoder.decode(tokenizer.decode([int(token)]))
 
 
 def main(argv: list[str]) -> None:
-    cfg = configure(_SampleConfig, argv)
+    cfg = configure(SampleConfig, argv)
     rt, text = Runtime(cfg), read_prompt(cfg.start)
     state = loading.load_trained(cfg.out_dir, cfg.init_from)
-    model, tokenizer = loading.restore(state, rt.device, attn=cfg.attn), from_spec(state["tokenizer"])
+    model, tokenizer = loading.restore(state, rt.device, **cfg.model_changes), from_spec(state["tokenizer"])
     del state
-    if cfg.compile:
-        model.compile(dynamic=True)
+    if cfg.start == "\n" and tokenizer.spec["name"] == "char" and "\n" not in tokenizer.spec["chars"]:
+        text = ""  # the default prompt must not fail
+    prompt = loading.prompt_ids(tokenizer, text)
+    if cfg.compile:  # `stream` runs the blocks through `hidden`, not `forward`
+        model.hidden = torch.compile(model.hidden, dynamic=True)  # type: ignore[method-assign]
+
     torch.manual_seed(cfg.seed % 2**64)
-    for _ in range(cfg.num_samples):
-        with rt.autocast():
-            for piece in _stream(model, tokenizer, text, cfg):
-                print(piece, end="", flush=True)
-        print("\n---------------")
+    try:
+        for _ in range(cfg.num_samples):
+            print(text, end="", flush=True)
+            with rt.autocast():
+                for piece in stream_text(model, tokenizer, prompt, cfg):
+                    print(piece, end="", flush=True)
+            print("\n---------------")
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise UserError(f"out of memory with a prompt of {len(prompt):,} tokens; shorten --start") from error
 
 
 if __name__ == "__main__":

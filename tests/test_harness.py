@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from test_gpt2 import transformers  # noqa: F401
+from random_models import llama_folder
 
 from nanocope import harness, train
 from nanocope.cli.errors import UserError
@@ -26,8 +26,8 @@ def byte_run(tmp_path_factory):
 
 @pytest.mark.parametrize("batch_tokens", [1, 20, 4096])
 def test_scores_do_not_depend_on_the_batch_and_cover_long_texts(byte_run, batch_tokens):
-    cfg = harness._HarnessConfig(out_dir=str(byte_run), tasks=["any"], batch_tokens=batch_tokens, device="cpu")
-    adapter = harness._Adapter(cfg)
+    cfg = harness.HarnessConfig(out_dir=str(byte_run), tasks=["any"], batch_tokens=batch_tokens, device="cpu")
+    adapter = harness.Adapter(cfg)
 
     def score(ids, count):
         scores = adapter.model(torch.tensor([[*ids[:-1]]]))[0][0].log_softmax(1).detach()
@@ -43,6 +43,17 @@ def test_scores_do_not_depend_on_the_batch_and_cover_long_texts(byte_run, batch_
     }
     results = adapter._loglikelihood_tokens([(None, [*context], [*rest]) for context, rest in cases])
     assert results == [(pytest.approx(total, abs=1e-4), greedy) for total, greedy in cases.values()]
+
+
+def test_a_llama_has_its_start_token_a_modest_window_and_the_flags_changes(tmp_path):
+    llama_folder(tmp_path, max_position_embeddings=10**7)
+    adapter = harness.Adapter(harness.HarnessConfig(init_from=f"hf:{tmp_path}", tasks=["any"], window=5, device="cpu"))
+    ids = adapter.tok_encode(STORY * 2)
+    assert ids == [adapter.eot_token_id, *adapter.tok_encode(STORY * 2, add_special_tokens=False)] and ids[0] == 0
+    assert (adapter.max_length, adapter.model.config.window) == (2048, 5) and len(ids) > 257
+    scores = adapter.model(torch.tensor([ids]))[0][0, :, : adapter.vocabulary.vocab_size].log_softmax(1).detach()
+    ((total, _),) = adapter._loglikelihood_tokens([(None, [], ids[1:])])
+    assert total == pytest.approx(float(scores[range(len(ids) - 1), ids[1:]].sum()), rel=1e-5)
 
 
 def test_the_command_says_what_it_lacks(byte_run, monkeypatch):
@@ -75,8 +86,7 @@ def local_task(tmp_path, monkeypatch):
 
 
 @pytest.mark.heavy
-@pytest.mark.usefixtures("transformers")
-def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task, monkeypatch):
+def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
@@ -92,11 +102,8 @@ def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task, monkeypatch):
         local_task("loglikelihood_rolling", [{"q": "", "a": STORY}, {"q": "", "a": "Hi."}], "bits_per_byte"),
         local_task("generate_until", prompts, "exact_match", generation_kwargs={"until": [","], "max_gen_toks": 6}),
     ]
-    adapter = harness._adapt(harness._HarnessConfig(init_from="gpt2", tasks=tasks, device="cpu"))
-    assert adapter.window == 1024
-    adapter.window = 24  # so that the story is cut, and rolls, in both
-    monkeypatch.setattr(harness, "_adapt", lambda _: adapter)
-    ours = harness.main([f"--tasks={','.join(tasks)}"])
+    # So short a window that the story is cut, and rolls, in both
+    ours = harness.main([f"--tasks={','.join(tasks)}", "--init_from=gpt2", "--max_length=24", "--device=cpu"])
     reference = HFLM("openai-community/gpt2", device="cpu", max_length=24)
     theirs = lm_eval.simple_evaluate(reference, tasks=tasks, task_manager=lm_eval.tasks.TaskManager())
 

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import torch
 
-from nanocope.cli.errors import UserError
+from nanocope.cli.errors import UserError, require
 from nanocope.configurator import PathText
+from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT, GPTConfig, ModelOptions
-from nanocope.training import checkpoint, pretrained
+from nanocope.training import checkpoint, nanogpt, pretrained
 from nanocope.training.backend import attention_backend
 
 
@@ -18,7 +19,7 @@ class SourceOptions:
     """Which model a command reads, and the model options that need no training to change."""
 
     out_dir: PathText = "out"  # the run
-    init_from: PathText = "resume"  # resume (the run in out_dir), a checkpoint's path, or gpt2[-medium|-large|-xl]
+    init_from: PathText = "resume"  # resume (the run in out_dir), a checkpoint's path, gpt2, or hf:NAME
     attn: Literal["auto", "triton", "eager", "reference"] = "auto"  # or triton, eager, reference
     length_correction: bool | None = None  # for cope and rel beyond train_length; auto: as the model was saved
     train_length: int | None = None  # where the correction and YaRN begin; auto: as saved
@@ -36,8 +37,21 @@ class SourceOptions:
 def load_state(source: str | Path) -> dict[str, Any]:
     """A checkpoint's path or a pretrained model's name, as what a best.pt holds."""
     if source in pretrained.GPT2_NAMES:
-        return pretrained.download(str(source)) | {"source": str(source)}
-    return checkpoint.load(source)
+        state = pretrained.load_gpt2(str(source))
+    elif str(source).startswith("hf:"):
+        state = pretrained.load(str(source).removeprefix("hf:"))
+    else:
+        path = Path(source)
+        refuse_hugging_face_folder(path)
+        require(not path.is_dir(), f"init_from={path} is a folder; name a checkpoint, such as {path / 'ckpt.pt'}")
+        saved = checkpoint.read(path)
+        state = nanogpt.convert(saved, path) if checkpoint.is_nanogpts(saved) else checkpoint.checked(saved, path)
+    return state | {"source": str(source)}
+
+
+def refuse_hugging_face_folder(folder: Path) -> None:
+    is_one = (folder / "config.json").exists() and not (folder / "ckpt.pt").exists()
+    require(not is_one, f"{folder} holds a model in Hugging Face's format; name it with --init_from=hf:{folder}")
 
 
 def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, Any]:
@@ -47,6 +61,7 @@ def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, An
     latest, best = Path(out_dir, "ckpt.pt"), Path(out_dir, "best.pt")
     if best.exists() and not latest.exists():
         return load_state(best)
+    refuse_hugging_face_folder(Path(out_dir))
     state = load_state(latest)
     if best.exists() and not state["config"].get("always_save_checkpoint", True):
         return load_state(best)
@@ -61,7 +76,16 @@ def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
         model = GPT(GPTConfig(**state["model_args"] | from_tokenizer | {"attn": "auto"} | changes))
     except ValueError as error:
         raise UserError(str(error)) from error
+    except TypeError as error:
+        raise UserError(
+            f"this model has an option that model.py lacks ({error}); use the code that saved it"
+        ) from error
     if model.config.attn != "auto":  # refuse now what cannot run
         attention_backend(model.config, device, torch.float32)
     model.load_state_dict(state["model"])
     return model.to(device).eval()
+
+
+def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A text as a model reads it. An empty one starts as a new document does."""
+    return tokenizer.start_ids() + tokenizer.encode(text) or [tokenizer.eot or 0]

@@ -1,0 +1,50 @@
+"""Any of our tokenizers as a tokenizer.json, which gives the same ids in the `tokenizers` package."""
+
+import re
+from typing import Any
+
+from nanocope.cli.errors import extra
+from nanocope.data import tokenization
+from nanocope.data.tokenization import BYTE_OF, EOT, Tokenizer
+
+UNKNOWN = "<|unknown|>"  # in no vocabulary, so that unknown text is an error, and is not dropped
+
+
+def tokenizer_json(tokenizer: Tokenizer) -> str:
+    if isinstance(tokenizer, tokenization.HuggingFace):
+        return tokenizer.spec["json"]
+
+    tokenizers = extra("tokenizers")
+    special = {} if tokenizer.eot is None else {EOT: tokenizer.eot}
+    if isinstance(tokenizer, tokenization.Tiktoken):
+        encoding = tokenization.encoding(tokenizer.spec["name"])
+        special = encoding._special_tokens
+        backend = byte_level(encoding._mergeable_ranks, special, encoding._pat_str)
+    elif isinstance(tokenizer, tokenization.Bytes):
+        backend = byte_level({bytes([byte]): byte for byte in range(256)}, special, r"[\s\S]+")
+    elif isinstance(tokenizer, tokenization.Characters):
+        vocab = {char: i for i, char in enumerate(tokenizer.spec["chars"])}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | special, [], unk_token=UNKNOWN))
+        backend.decoder = tokenizers.decoders.Fuse()
+    else:  # words, with spaces between them
+        vocab = {tokenizer.decode_token(i).decode().removesuffix(" "): i for i in range(tokenizer.vocab_size)}
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=UNKNOWN))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(list(special))
+    return backend.to_str()
+
+
+def byte_level(ranks: dict[bytes, int], special: dict[str, int], pattern: str) -> Any:
+    """tiktoken joins any two neighbours that make a token, the lowest id first. So each such pair is a merge."""
+    tokenizers, letters = extra("tokenizers"), {byte: letter for letter, byte in BYTE_OF.items()}
+    vocab = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}
+    pairs = ((token[:cut], token[cut:]) for token in sorted(vocab, key=vocab.__getitem__) for cut in range(len(token)))
+    merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab | special, merges, ignore_merges=True))
+
+    pattern = re.sub(r"(\{\d+,\d+\})\+", r"\1", pattern)  # possessive to tiktoken, but a repetition to this package
+    words = tokenizers.pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    spelling = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([words, spelling])
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return backend
