@@ -3,10 +3,8 @@
 import importlib
 import re
 import shlex
-import shutil
 
-import pytest
-from support import ROOT, TEXT, curve, flags, load, prepare, python
+from support import ROOT, TEXT, flags, load, prepare, python
 
 SMALL = flags(n_layer=1, n_head=2, n_embd=16, block_size=16, batch_size=1, max_iters=2, eval_iters=1, device="cpu")
 

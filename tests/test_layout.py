@@ -2,9 +2,7 @@
 
 import ast
 import graphlib
-import subprocess
 
-import pytest
 from support import ROOT, python
 
 LAYERS = [["cli"], ["configurator"], ["kernels"], ["cope"], ["model", "data"], ["training", "analysis"]]
