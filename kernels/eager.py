@@ -6,14 +6,16 @@ parts merge by their log-sum-exp. Backward recomputes each block.
 """
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nanocope.kernels import eager_blocks
 from nanocope.kernels.eager_blocks import Block, Heads, band, gates, product
+
+aten = torch.ops.aten
 
 
 class Scores(NamedTuple):
@@ -26,33 +28,85 @@ class Scores(NamedTuple):
     slope: Tensor  # z[whole + 1] - z[whole], and 0 at the cap
 
 
+class Gradients(NamedTuple):
+    """Shaped as in `Heads`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    k_gate: Tensor
+    z: Tensor
+
+
+def one_query(
+    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
+    first_key: Tensor | None, scale: float, reach: int | None,
+) -> Tensor:  # fmt: skip
+    """Decoding: one row of the equations. It needs no blocks, no host sync and no backward pass of its own."""
+    (B, H, _, D), (_, H_kv, Tk, _) = q.shape, k.shape
+    like, dtype = q, torch.promote_types(q.dtype, torch.float32)
+    q = q.to(dtype)
+    z = _position_logits(q, pos_emb, z_extra).reshape(B * H_kv, H // H_kv, -1)  # (N, G, P)
+    q = (q * scale).reshape(B * H_kv, H // H_kv, D)
+    scores = logits = q.bmm(k.to(dtype).flatten(0, 1).mT)  # (N, G, Tk)
+    if k_gate is not None:
+        logits = q.bmm(k_gate.to(dtype).flatten(0, 1).mT)
+
+    cap = z.size(2) - 1
+    count = gates(logits).flip(2).cumsum(2).flip(2).clamp(max=cap)
+    if reach is not None and reach < Tk:
+        count = F.pad(count[..., -reach:], (Tk - reach, 0), value=cap)
+    whole = count.long().clamp(0, cap)  # a NaN must not become a wild index
+    scores = scores + torch.lerp(z.gather(2, whole), z.gather(2, (whole + 1).clamp(max=cap)), count.frac())
+
+    if first_key is None:
+        weights = scores.softmax(2)
+    else:
+        hidden = torch.arange(Tk, device=q.device) < first_key.repeat_interleave(H_kv, 0)[:, None]
+        weights = scores.masked_fill(hidden, torch.finfo(dtype).min).softmax(2).masked_fill(hidden, 0)
+    return _shaped_like(like, weights.bmm(v.to(dtype).flatten(0, 1)))
+
+
 def forward(
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
     first_key: Tensor | None, scale: float, reach: int | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and per query: the log-sum-exp, its block's window, and the flash kernel's distance."""
+    """The output, and for each query its block's window and three numbers for the flash kernel's part."""
     x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
     blocks = eager_blocks.narrow_windows(x, eager_blocks.cut(x))
     far = eager_blocks.flash_distance(x, blocks)
-    stats = x.q.new_full((*x.q.shape[:2], 4, q.size(2)), far)
-    out, lse, window = torch.empty_like(x.q), stats[:, :, 0, :, None], stats[:, :, 1]
+    flash = far < k.size(2)
+    out, stats = x.q.new_empty(x.q.shape), x.q.new_full((*x.q.shape[:2], 4, q.size(2)), far)
+    window, _far, lse, near_share = stats.unbind(2)  # each (N, G, Tq)
+    for block in blocks:
+        window[..., block.rows] = block.window
 
-    for block, s in _score_blocks(x, blocks, far):
-        top = s.scores.amax(3, keepdim=True).clamp_(min=torch.finfo(lse.dtype).min)  # a row may see no key
-        weights = _exp_minus(s.scores, top)
-        total = weights.sum(3, keepdim=True).clamp_(min=1)
-        torch.div(product(weights, x.v[block.heads, block.keys]), total, out=out[block.queries])
-        torch.add(total.log_(), top, out=lse[block.queries])
-        window[block.queries] = block.window
+    for block in eager_blocks.without_far_keys(x, blocks, far):
+        _attend(x, block, far, out, lse if flash else None)
 
-    if far < k.size(2):
-        far_out, far_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], is_causal=True, scale=1.0
+    if flash:
+        far_out, far_lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], is_causal=True, scale=scale
         )
-        far_lse = far_lse.masked_fill(window[:, :, far:] > far, -math.inf)[..., None]  # wide blocks did their own
-        out[:, :, far:].lerp_(far_out, (far_lse - lse[:, :, far:]).sigmoid_())
-        lse[:, :, far:] = lse[:, :, far:].logaddexp(far_lse)
-    return _shaped_like(q, out), stats.view(*q.shape[:2], 4, -1)
+        far_lse = F.pad(far_lse, (far, 0), value=-math.inf).masked_fill_(window > far, -math.inf)  # wide: all done
+        torch.sigmoid(lse - far_lse, out=near_share)
+        out[:, :, far:].lerp_(far_out, (far_lse - lse)[..., far:, None].sigmoid_())
+        torch.logaddexp(lse, far_lse, out=lse)
+
+    out = _shaped_like(q, out)
+    if first_key is not None:
+        out.masked_fill_(_sees_nothing(first_key, k.size(2)), 0)
+    return out, stats.view(*q.shape[:2], 4, -1)
+
+
+def _attend(x: Heads, block: Block, far: int, out: Tensor, lse: Tensor | None) -> None:
+    scores = _score(x, block, far).scores
+    if lse is not None:
+        lse[..., block.rows] = scores.amax(3)
+    weights = torch.softmax(scores, 3, out=scores)
+    if lse is not None:
+        lse[..., block.rows].sub_(weights.amax(3).log_())
+    out[:, :, block.rows] = product(weights, x.v[:, block.keys])
 
 
 def backward(
@@ -61,62 +115,41 @@ def backward(
     first_key: Tensor | None, scale: float, reach: int | None, needs_dz: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
-    stats = stats.reshape(*x.q.shape[:2], 4, -1)
+    if first_key is not None:
+        dout = dout.masked_fill(_sees_nothing(first_key, k.size(2)), 0)
+    dout = dout.to(x.q.dtype).contiguous().view(x.q.shape)
     blocks, far = eager_blocks.cut(x), k.size(2)
-    if q.size(2) > eager_blocks.FEW_QUERIES or q.is_cpu:
-        plan = stats[:, 0, 1:3].cpu().numpy()
-        blocks = [block._replace(window=int(plan[block.heads.start, 0, block.rows.start])) for block in blocks]
-        far = int(plan[0, 1, 0])
-    lse, dout = stats[:, :, 0, :, None], dout.to(x.q.dtype).reshape(x.q.shape)
-    dq, dk, dv, dz = torch.empty_like(x.q), x.k.new_zeros(x.k.shape), x.v.new_zeros(x.v.shape), torch.zeros_like(x.z)
+    if q.size(2) > eager_blocks.FEW_QUERIES:  # the forward pass's plan
+        windows, distances = stats[0, 0, :2].long().tolist()
+        blocks, far = [block._replace(window=windows[block.rows.start]) for block in blocks], distances[0]
+
+    dk, dv = x.k.new_zeros(x.k.shape), x.v.new_zeros(x.v.shape)
     dk_gate = dk if k_gate is None else torch.zeros_like(dk)
-
-    flash = far < k.size(2)
-    if flash:
+    grads = Gradients(x.q.new_empty(x.q.shape), dk, dv, dk_gate, x.z.new_empty(x.z.shape))
+    if far == k.size(2):
+        for block in eager_blocks.without_far_keys(x, blocks, far):
+            _differentiate(x, block, far, dout, None, grads)
+    else:
         out = out.to(x.q.dtype).reshape(x.q.shape)
-    for block, s in _score_blocks(x, blocks, far):
-        keys = block.heads, block.keys
-        queries, douts = x.q[block.queries], dout[block.queries]
-        weights = _exp_minus(s.scores, lse[block.queries])
-        _add_to_keys(dv[keys], weights, douts)
-        dscores = product(douts, x.v[keys].mT).mul_(weights)
-        mean = (douts * out[block.queries] if flash else dscores).sum(3, keepdim=True)  # out is rounded
-        dbias = band(dscores.addcmul_(weights, mean, value=-1), block.window)
-
-        # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
-        dtable = dz[block.queries]
-        upper = torch.zeros_like(dtable).scatter_add_(3, s.whole, s.fraction.mul_(dbias))
-        dtable.scatter_add_(3, s.whole, dbias).sub_(upper)[..., 1:].add_(upper[..., :-1])
-
-        # A gate is in the count of its own key and of every older one.
-        dlogits = torch.ops.aten.sigmoid_backward(s.slope.mul_(dbias).cumsum_(3), s.gate)
-        if k_gate is None:
-            dbias += dlogits
-        torch.mul(product(dscores, x.k[keys]), scale, out=dq[block.queries])
-        _add_to_keys(dk[keys], dscores, queries)
-        if k_gate is not None:
-            near = block.within(block.window).keys
-            upright = queries.new_zeros(*queries.shape[:3], near.stop - near.start)
-            band(upright, block.window).copy_(dlogits)
-            dq[block.queries].add_(product(upright, x.k_gate[block.heads, near]), alpha=scale)
-            _add_to_keys(dk_gate[block.heads, near], upright, queries)
-
-    if flash:
-        far_lse = lse[:, :, far:, 0].masked_fill(stats[:, :, 1, far:] > far, math.inf)  # no weight in wide blocks
-        far_dq, far_dk, far_dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dout[:, :, far:], x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], out[:, :, far:], far_lse,
-            dropout_p=0.0, is_causal=True, scale=1.0,
+        window, _far, lse, near_share = stats.reshape(*x.q.shape[:2], 4, -1).unbind(2)
+        near_dout = dout * near_share[..., None]
+        for block in eager_blocks.without_far_keys(x, blocks, far):
+            _differentiate(x, block, far, near_dout, out, grads)
+        lse = lse.masked_fill(window > far, math.inf)  # leaves the kernel no weight in wide blocks
+        far_dq, far_dk, far_dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            dout[:, :, far:], x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], out[:, :, far:],
+            lse[..., far:], dropout_p=0.0, is_causal=True, scale=scale,
         )  # fmt: skip
-        dq[:, :, far:].add_(far_dq, alpha=scale)
-        dk[:, :-far].add_(far_dk[:, 0])
-        dv[:, :-far].add_(far_dv[:, 0])
+        grads.q[:, :, far:].add_(far_dq)
+        grads.k[:, :-far].add_(far_dk[:, 0])
+        grads.v[:, :-far].add_(far_dv[:, 0])
 
-    # z = q · (pos_emb - its last row) + z_extra, and z's last column is the constant 0.
-    dq, dz, dpos_emb = dq.view(q.shape), dz.view(*q.shape[:3], -1), None
+    # z = q · (pos_emb - its last row) + z_extra, and its last column is the constant 0.
+    dq, dz, dpos_emb = grads.q.view(q.shape), grads.z.view(*q.shape[:3], -1), None
     dz[..., -1] = 0
     if pos_emb is not None:
         dq += dz @ (pos_emb - pos_emb[..., -1:, :])
-        dpos_emb = (dz.mT @ q.to(dz.dtype)).sum_to_size(pos_emb.shape)
+        dpos_emb = (dz.mT @ x.q.view(q.shape)).sum_to_size(pos_emb.shape)
         dpos_emb[..., -1, :] = -dpos_emb.sum(-2)
     return (
         _shaped_like(q, dq),
@@ -128,6 +161,99 @@ def backward(
     )
 
 
+def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor | None, grads: Gradients) -> None:
+    """Write a block's rows of dq and dz, and add to the keys' gradients. `out` is given if it has far keys too."""
+    scores, gate, whole, fraction, slope = _score(x, block, far)
+    queries, dout = x.q[:, :, block.rows], dout[:, :, block.rows]
+    weights = torch.softmax(scores, 3, out=scores)
+    _add_to_keys(grads.v[:, block.keys], weights, dout, 1.0)
+    dscores = product(dout, x.v[:, block.keys].mT)
+    if out is None:
+        aten._softmax_backward_data.out(dscores, weights, 3, weights.dtype, grad_input=dscores)
+    else:
+        dscores.sub_((dout * out[:, :, block.rows]).sum(3, keepdim=True)).mul_(weights)
+    dbias = band(dscores, block.window)
+
+    # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
+    total, upper = _sum_by_index(whole, x.cap + 1, dbias, fraction.mul_(dbias))
+    torch.sub(total, upper, out=grads.z[:, :, block.rows])[..., 1:].add_(upper[..., :-1])
+
+    # A gate is in the count of its own key and of every older one.
+    dgate = slope.mul_(dbias).cumsum_(3)
+    dlogits = aten.sigmoid_backward.grad_input(dgate, gate, grad_input=dgate)
+    if x.k_gate is x.k:
+        dbias += dlogits
+    grads.q[:, :, block.rows] = product(dscores, x.k[:, block.keys], x.scale)
+    _add_to_keys(grads.k[:, block.keys], dscores, queries, x.scale)
+    if x.k_gate is not x.k:
+        near = block.within(block.window)
+        upright = queries.new_zeros(*queries.shape[:3], near.K)
+        band(upright, block.window).copy_(dlogits)
+        grads.q[:, :, block.rows].add_(product(upright, x.k_gate[:, near.keys], x.scale))
+        _add_to_keys(grads.k_gate[:, near.keys], upright, queries, x.scale)
+
+
+def _score(x: Heads, block: Block, far: int) -> Scores:
+    """A block's scores. If its window allows, keys from the distance `far` on are left to the flash kernel."""
+    scores = logits = _masked_logits(x, block, x.k)
+    if x.k_gate is not x.k:
+        logits = _masked_logits(x, block.within(block.window), x.k_gate)
+    if block.window <= far:
+        _add_from_distance(scores, far, -math.inf)
+
+    gate = gates(band(logits, block.window))
+    count = gate.flip(3).cumsum_(3).flip(3)
+    _add_from_distance(count, block.window, math.inf)  # a band that is not slanted may pass the reach
+    if x.k_gate is not x.k:
+        scores[..., -block.M].add_(count[..., 0].clamp(max=0))  # a NaN gate must show in the output,
+    count = count.nan_to_num_(x.cap).clamp_(max=x.cap)  # and must not become a wild index
+
+    whole, fraction, z = count.long(), count.frac_(), x.z[:, :, block.rows]
+    slopes = torch.zeros_like(z)
+    torch.sub(z[..., 1:], z[..., :-1], out=slopes[..., :-1])
+    near_scores = band(scores, block.window)
+    gathered = z.gather(3, whole)
+    near_scores += gathered
+    slope = torch.gather(slopes, 3, whole, out=gathered)
+    near_scores.addcmul_(fraction, slope)
+    return Scores(scores, gate, whole, fraction, slope)
+
+
+def _masked_logits(x: Heads, block: Block, keys: Tensor) -> Tensor:
+    logits = product(x.q[:, :, block.rows], keys[:, block.keys].mT, x.scale)
+    logits[..., -block.M :].add_(logits.new_full((block.M, block.M), -math.inf).triu_(1))
+    if x.first_key is not None and block.seen_by_all > block.keys.start:
+        index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
+        logits[..., : len(index)].masked_fill_(index < x.first_key[:, :, block.rows], -math.inf)
+    return logits
+
+
+def _add_from_distance(pairs: Tensor, distance: int, value: float) -> None:
+    """Add to those of a block's pairs (N, G, M, K) whose key is so many tokens back, or more."""
+    M, K = pairs.shape[2:]
+    if distance < K:
+        pairs[..., : K - distance].add_(pairs.new_full((M, K - distance), value).tril_(K - M - distance))
+
+
+def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float) -> None:
+    """total (N, K, D) += scale · weights (N, G, M, K) transposed, times rows (N, G, M, D)."""
+    total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)), alpha=scale)
+
+
+def _sum_by_index(index: Tensor, size: int, *values: Tensor) -> list[Tensor]:
+    """For each of `values` (N, G, M, W), its sums (N, G, M, size) over equal indices. Overwrites `index`.
+
+    With sparse gates, long runs of keys add to one entry, and each would wait for the one before. So they take
+    turns among a few copies of the row.
+    """
+    N, G, M, W = index.shape
+    copies = min(max(W // (2 * size), 1), 4)
+    if copies > 1:
+        index += torch.arange(W, device=index.device) % copies * size
+    sums = [x.new_zeros(N, G, M, copies * size).scatter_add_(3, index, x) for x in values]
+    return sums if copies == 1 else [x.view(N, G, M, copies, size).sum(3) for x in sums]
+
+
 def _as_heads(
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
     first_key: Tensor | None, scale: float, reach: int | None,
@@ -135,66 +261,30 @@ def _as_heads(
     (B, H, Tq, D), (_, H_kv, Tk, _) = q.shape, k.shape
     N, G, dtype = B * H_kv, H // H_kv, torch.promote_types(q.dtype, torch.float32)
     q = q.to(dtype).contiguous()
-    z = z_extra
+    k, v = k.to(dtype).flatten(0, 1).contiguous(), v.to(dtype).flatten(0, 1).contiguous()
+    k_gate = k if k_gate is None else k_gate.to(dtype).flatten(0, 1).contiguous()
     if pos_emb is not None:
-        z = q @ (pos_emb - pos_emb[..., -1:, :]).mT  # softmax ignores a constant
-        z = z if z_extra is None else z.add_(z_extra)
-    assert z is not None
-    z = z.to(dtype).expand(B, H, Tq, -1).reshape(N, G, Tq, -1)
-    k, v = k.to(dtype).flatten(0, 1), v.to(dtype).flatten(0, 1)
-    k_gate = k if k_gate is None else k_gate.to(dtype).flatten(0, 1)
-    if first_key is not None:
-        first_key = first_key.repeat_interleave(H_kv, 0)[:, None, :, None]
-    return Heads(q.view(N, G, Tq, D) * scale, k, v, k_gate, z, first_key, reach or Tk)
+        pos_emb = pos_emb - pos_emb[..., -1:, :]  # softmax ignores a constant, so let z be 0 at the cap
+    z = _position_logits(q, pos_emb, z_extra).reshape(N, G, Tq, -1)
+    if first_key is not None:  # a query that sees no key is given its own, and its result is dropped
+        own = torch.arange(Tk - Tq, Tk, device=q.device)
+        first_key = first_key.clamp(min=0).minimum(own).repeat_interleave(H_kv, 0)[:, None, :, None]
+    return Heads(q.view(N, G, Tq, D), k, v, k_gate, z, first_key, scale, reach or Tk)
 
 
-def _score_blocks(x: Heads, blocks: list[Block], far: int) -> Iterator[tuple[Block, Scores]]:
-    """Each block's scores. Keys from the distance `far` on are left out, unless its window is wider."""
-    cap, most = x.z.size(3) - 1, max(block.rows.stop - block.rows.start for block in blocks)
-    future = x.q.new_full((most, most), -math.inf).triu_(1)
-
-    def masked_logits(block: Block, keys: Tensor) -> Tensor:
-        logits = product(x.q[block.queries], keys[block.heads, block.keys].mT)
-        M = logits.size(2)
-        logits[..., -M:].add_(future[:M, :M])
-        if x.first_key is not None and block.seen_by_all > block.keys.start:
-            index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
-            logits[..., : len(index)].masked_fill_(index < x.first_key[block.queries], -math.inf)
-        return logits
-
-    for block in blocks:
-        if block.window <= far:
-            block = block.within(far)
-        scores = logits = masked_logits(block, x.k)
-        M, K = scores.shape[2:]
-        if x.k_gate is not x.k:
-            logits = masked_logits(block.within(block.window), x.k_gate)
-        if block.window <= far < K:  # the oldest keys are far for some of these rows
-            scores[..., : K - far].add_(future.T[:M, M - 1 - (K - far) : M - 1])
-
-        gate = gates(band(logits, block.window))
-        count = gate.flip(3).cumsum_(3).flip(3)
-        if (beyond := gate.size(3) - block.window) > 0:  # an upright band passes the later rows' reach
-            count[..., :beyond].sub_(future.T[:M, M - 1 - beyond : M - 1])
-        if x.k_gate is not x.k:
-            scores[..., -1] += 0 * gate.sum(3)  # a NaN gate must show in the output,
-        count = count.nan_to_num_(cap).clamp_(max=cap)  # and must not become a wild index
-        whole, fraction, table = count.long(), count.frac_(), x.z[block.queries]
-        slopes = torch.zeros_like(table)
-        torch.sub(table[..., 1:], table[..., :-1], out=slopes[..., :-1])
-        slope = slopes.gather(3, whole)
-        band(scores, block.window).add_(table.gather(3, whole)).addcmul_(fraction, slope)
-        yield block, Scores(scores, gate, whole, fraction, slope)
+def _position_logits(q: Tensor, pos_emb: Tensor | None, z_extra: Tensor | None) -> Tensor:
+    """z, (B, H, Tq, P)."""
+    if pos_emb is None:
+        assert z_extra is not None
+        return z_extra.to(q.dtype).expand(*q.shape[:3], -1)
+    z = q @ pos_emb.mT
+    return z if z_extra is None else z + z_extra
 
 
-def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor) -> None:
-    """total (N, K, D) += weights (N, G, M, K) transposed, times rows (N, G, M, D)."""
-    total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)))
-
-
-def _exp_minus(scores: Tensor, shift: Tensor) -> Tensor:
-    """exp(scores - shift), in place. On a CPU exp2 is several times faster, above all on -inf."""
-    return scores.sub_(shift).mul_(math.log2(math.e)).exp2_()
+def _sees_nothing(first_key: Tensor, Tk: int) -> Tensor:
+    """(B, 1, Tq, 1)."""
+    own = torch.arange(Tk - first_key.size(1), Tk, device=first_key.device)
+    return (first_key > own)[:, None, :, None]
 
 
 def _shaped_like(like: Tensor, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """How the eager path cuts its work into blocks of queries, and finds the keys that each block must count."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,43 +14,57 @@ FLASH_FROM = 1280  # on fewer far keys, the flash kernel's large tiles waste too
 class Heads(NamedTuple):
     """A call's inputs in float32 or float64, as N = B·H_kv heads that each serve G query heads."""
 
-    q: Tensor  # (N, G, Tq, D), scaled
+    q: Tensor  # (N, G, Tq, D)
     k: Tensor  # (N, Tk, D), as are v and k_gate
     v: Tensor
     k_gate: Tensor  # k itself, unless the gates have keys of their own
-    z: Tensor  # (N, G, Tq, P), the logit of each whole position; 0 at the cap
-    first_key: Tensor | None  # (N, 1, Tq, 1)
+    z: Tensor  # (N, G, Tq, cap + 1), the logit of each whole position; 0 at the cap
+    first_key: Tensor | None  # (N, 1, Tq, 1), from 0 to the query's own index
+    scale: float
     reach: int
+
+    @property
+    def cap(self) -> int:
+        return self.z.size(3) - 1
 
 
 class Block(NamedTuple):
-    """M queries of a few heads, and their K keys. The last key is the last query's own."""
+    """M queries of every head, and their K keys. The last key is the last query's own."""
 
-    heads: slice
     rows: slice
     keys: slice
     seen_by_all: int  # first_key hides no key from this one on
     window: int  # a key so many tokens back, or more, is at the cap
 
     @property
-    def queries(self) -> tuple[slice, slice, slice]:
-        """The block's part of a tensor (N, G, Tq, ...)."""
-        return self.heads, slice(None), self.rows
+    def M(self) -> int:
+        return self.rows.stop - self.rows.start
+
+    @property
+    def K(self) -> int:
+        return self.keys.stop - self.keys.start
 
     def within(self, distance: int) -> "Block":
         """Without the keys that are so many tokens back, or more, for every row."""
-        first_query = self.keys.stop - (self.rows.stop - self.rows.start)
-        return self._replace(keys=slice(max(self.keys.start, first_query + 1 - distance), self.keys.stop))
+        start = max(self.keys.start, self.keys.stop - self.M + 1 - distance)
+        return Block(self.rows, slice(start, self.keys.stop), self.seen_by_all, self.window)
+
+    def split(self, M: int) -> Iterator["Block"]:
+        for row in reversed(range(self.rows.start, self.rows.stop, M)):
+            stop = min(row + M, self.rows.stop)
+            keys = slice(self.keys.start, self.keys.stop - (self.rows.stop - stop))
+            yield Block(slice(row, stop), keys, min(self.seen_by_all, keys.stop), self.window)
 
 
 def gates(logits: Tensor) -> Tensor:
     return logits.sigmoid()
 
 
-def product(x: Tensor, y: Tensor) -> Tensor:
+def product(x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
     """(N, G, M, A) times (N, A, C). A group's queries are stacked, so that its keys are never repeated."""
     N, G, M, A = x.shape
-    return x.reshape(N, G * M, A).bmm(y).view(N, G, M, -1)
+    result = x.new_empty(N, G * M, y.size(2)).baddbmm_(x.reshape(N, G * M, A), y, beta=0, alpha=scale)
+    return result.view(N, G, M, -1)
 
 
 def band(x: Tensor, window: int) -> Tensor:
@@ -59,81 +74,90 @@ def band(x: Tensor, window: int) -> Tensor:
     return x if first < 0 else x.as_strided((N, G, M, window), (G * M * K, M * K, K + 1, 1), first)
 
 
-def block_shape(x: Heads) -> tuple[int, int]:
-    """Heads and rows in a block."""
-    (N, G, Tq, _), Tk = x.q.shape, x.k.size(1)
-    if Tq <= FEW_QUERIES:
-        return N, Tq
+def block_rows(x: Heads, keys: int) -> int:
+    """The rows of a block that has about so many keys."""
+    n_heads = x.q.size(0) * x.q.size(1)
     if not x.q.is_cpu:  # large blocks need few launches
-        return N, min(1024, max(32, 2**25 // (N * G * Tk)))
+        return min(1024, max(32, 2**25 // (n_heads * keys)))
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
-    return N, 32 if Tk <= 256 or N * G > 32 else 64
+    if n_heads <= 6 and keys < x.k.size(1):
+        return 192
+    return 64 if n_heads * keys <= 2**14 else 32
+
+
+def may_use_flash(x: Heads) -> bool:
+    return x.q.is_cpu and x.first_key is None and FLASH_FROM < x.q.size(2) == x.k.size(1)
 
 
 def cut(x: Heads) -> list[Block]:
     """The blocks, each with all the keys that it sees. The largest is first: the rest reuse its memory."""
-    N, Tq, Tk = x.q.size(0), x.q.size(2), x.k.size(1)
-    n_heads, n_rows = block_shape(x)
-    skip_hidden = x.first_key is not None and (x.q.is_cpu or Tq > FEW_QUERIES)
-    first_key = x.first_key[:, 0, :, 0].cpu().numpy() if x.first_key is not None and skip_hidden else None
-    blocks = []
-    for head in range(0, N, n_heads):
-        for row in reversed(range(0, Tq, n_rows)):
-            heads, rows = slice(head, head + n_heads), slice(row, min(row + n_rows, Tq))
-            start, stop = 0, Tk - Tq + rows.stop
-            seen_by_all = 0 if x.first_key is None else stop
-            if first_key is not None:
-                start = min(max(int(first_key[heads, rows].min()), 0), Tk - Tq + row)
-                seen_by_all = min(int(first_key[heads, rows].max()), stop)
-            blocks.append(Block(heads, rows, slice(start, stop), seen_by_all, min(stop - start, x.reach)))
-    return blocks
+    Tq, Tk = x.q.size(2), x.k.size(1)
+    whole = Block(slice(0, Tq), slice(0, Tk), 0 if x.first_key is None else Tk, min(x.reach, Tk))
+    if Tq <= FEW_QUERIES:
+        return [whole]
+    blocks = list(whole.split(block_rows(x, FLASH_FROM if may_use_flash(x) else Tk)))
+    if x.first_key is None:
+        return blocks
+    oldest, newest = torch.stack(x.first_key.flatten(1).aminmax(dim=0)).tolist()  # over the heads
+    return [
+        block._replace(keys=slice(min(oldest[block.rows]), block.keys.stop), seen_by_all=max(newest[block.rows]))
+        for block in blocks
+    ]
 
 
 def narrow_windows(x: Heads, blocks: list[Block]) -> list[Block]:
     """Give each block a window within which all its rows reach the cap, if there is one. One host sync a try."""
     if x.q.size(2) <= FEW_QUERIES:
         return blocks
-    cap, blocks = x.z.size(3) - 1, list(blocks)
-    first_try = int(2 * cap + 4 * cap**0.5) + 1  # enough if half of the gates are open
+    blocks = list(blocks)
+    first_try = int(2 * x.cap + 4 * x.cap**0.5) + 1  # enough if half of the gates are open
     tries = dict.fromkeys(range(len(blocks)), first_try)
     while tries := {i: window for i, window in tries.items() if _worth_trying(blocks[i], window)}:
         counts = torch.stack([_least_count(x, blocks[i], window) for i, window in tries.items()]).tolist()
         wider = {}
         for (i, window), count in zip(tries.items(), counts, strict=True):
-            if count >= cap * 1.0001:  # with room for a sum that rounds otherwise
+            if count >= x.cap * 1.0001:  # with room for a sum that rounds otherwise
                 blocks[i] = blocks[i]._replace(window=window)
             elif count > 0:
-                wider[i] = int(1.1 * window * cap / count) + 1
+                wider[i] = int(1.1 * window * x.cap / count) + 1
         tries = wider
     return blocks
 
 
 def _worth_trying(block: Block, window: int) -> bool:
-    keys_of_first_row = block.keys.stop - block.keys.start - (block.rows.stop - block.rows.start) + 1
-    return window <= keys_of_first_row and 1.3 * window < block.window
+    return window <= block.K - block.M + 1 and 1.5 * window < min(block.window, block.K)
 
 
 def _least_count(x: Heads, block: Block, window: int) -> Tensor:
-    """Hidden keys count too: a row whose window has one needs no wider window."""
-    keys = x.k_gate[block.heads, block.within(window).keys]
-    return gates(band(product(x.q[block.queries], keys.mT), window)).sum(3).min()
+    """Hidden keys may count here: a row whose window holds one sees nothing beyond it."""
+    logits = product(x.q[:, :, block.rows], x.k_gate[:, block.within(window).keys].mT, x.scale)
+    return gates(band(logits, window)).sum(3).min()
 
 
 def flash_distance(x: Heads, blocks: list[Block]) -> int:
     """From what distance on keys go to PyTorch's flash kernel; Tk if none do.
 
-    It takes one distance for all rows. A block whose window is wider does all its keys itself, and the
-    kernel's work on it is lost, so the distance is the least that leaves few such blocks.
+    The kernel takes one distance for all rows. A block with a wider window does all its keys itself, and the
+    kernel's work on it is lost. So take the window that leaves the fewest pairs to do here.
     """
-    Tq, Tk = x.q.size(2), x.k.size(1)
-    if not x.q.is_cpu or x.first_key is not None or Tq != Tk:
+    Tk = x.k.size(1)
+    if not may_use_flash(x):
         return Tk
-    distance, lost = Tk, 0
-    allowed = sum(block.keys.stop for block in blocks) / 16
-    least = math.inf
-    for block in sorted(blocks, key=lambda block: -block.window):
-        cost = 8 * lost + len(blocks) * block.window  # in keys, summed over the blocks
-        if lost <= allowed and cost < least and block.window + FLASH_FROM <= Tk:
-            distance, least = block.window, cost
-        lost += block.keys.stop
+    distance, least, lost = Tk, math.inf, 0
+    affordable = sum(block.K for block in blocks) / 8
+    for i, block in enumerate(sorted(blocks, key=lambda block: -block.window)):
+        left = 3 * lost + (len(blocks) - i) * block.window  # the kernel is only a little faster, pair for pair
+        if block.window + FLASH_FROM <= Tk and lost <= affordable and left < least:
+            distance, least = block.window, left
+        lost += block.K
     return distance
+
+
+def without_far_keys(x: Heads, blocks: list[Block], far: int) -> Iterator[Block]:
+    """What the flash kernel leaves to do."""
+    Tk = x.k.size(1)
+    for block in blocks:
+        if block.window <= far < Tk:
+            yield block.within(far)
+        else:
+            yield from block.split(block_rows(x, Tk))

@@ -33,6 +33,8 @@ def attention(
     if z_extra is not None:
         z_extra = readable_rows(z_extra, -1, k.size(2))
     tensors = q, k, v, k_gate, pos_emb, z_extra
+    if impl == "eager" and q.size(2) == 1:
+        return eager.one_query(*tensors, first_key, scale, reach)
     if not torch.compiler.is_compiling():
         out, _ = _Attention.apply(*tensors, first_key, scale, reach, impl)
         return out
