@@ -150,13 +150,12 @@ def cope_attention(
 
 
 def attend(inputs: Inputs, impl: str) -> Tensor:
-    q = inputs.q
-    head_size, npos = operator.index(q.size(3)), operator.index(inputs.npos)  # constants, even when compiled
-    impl = dispatch.backend_name(impl, q.device, q.dtype, head_size, npos, inputs.k_gate is not None)
+    q, k, _, k_gate, pos_emb, z_extra, first_key, _, reach = inputs
+    impl, tiles = dispatch.backend_for(impl, q, k, k_gate, pos_emb, z_extra, first_key, reach, inputs.npos)
     with ops.no_autocast(q.device):
         if impl == "reference" or q.numel() == 0:
             return reference(inputs).out.to(q.dtype)
-        return ops.attention(*inputs, impl)
+        return ops.attention(*inputs, impl, tiles)
 
 
 # The variants: what turns a count into a logit

@@ -1,52 +1,103 @@
-"""Whether the Triton kernels can run here, and whether they give the right answer when they do."""
+"""Which back end a call takes. On a GPU, the first call of each kind tunes the Triton kernels and checks them."""
 
 import functools
 import importlib.util
+import json
+import operator
 import os
 import warnings
-from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
 
-from nanocope.kernels import eager
-
-# The largest ‖got - ref‖ / ‖ref‖ allowed against float64, for the output and every gradient.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-
-
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+from nanocope.kernels import self_check, tuning
+from nanocope.kernels.self_check import Variant
 
 
 class Choice(NamedTuple):
     name: str  # of the back end
     reason: str
     fault: str | None = None  # why the kernels failed their self-check, if they did
+    tiles: str = ""  # Triton's, as JSON, which an op's argument can hold; "" for the default ones
 
 
-def choose(impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, gate_keys: bool) -> Choice:
+_checked: dict[Variant, Choice] = {}  # what auto takes
+
+
+def backend_for(
+    impl: str,
+    q: Tensor,
+    k: Tensor,
+    k_gate: Tensor | None,
+    pos_emb: Tensor | None,
+    z_extra: Tensor | None,
+    first_key: Tensor | None,
+    reach: int | None,
+    npos: int,
+) -> tuple[str, str]:
+    """The name and tiles for this call. `operator.index` makes a size a constant, even when compiled."""
+    return _constant_choice(
+        impl,
+        device=q.device,
+        dtype=q.dtype,
+        head_size=operator.index(q.size(3)),
+        npos=operator.index(npos),
+        gate_keys=k_gate is not None,
+        grouped=operator.index(q.size(1)) != operator.index(k.size(1)),
+        pos_emb=pos_emb is not None,
+        z_extra=z_extra is not None,
+        needs_dz=z_extra is not None and z_extra.requires_grad,
+        first_key=first_key is not None,
+        reach=reach is not None,
+    )
+
+
+@torch.compiler.assume_constant_result  # torch.compile runs this while it traces, and keeps the answer
+def _constant_choice(impl: str, **variant: Any) -> tuple[str, str]:
+    choice = choose(impl, Variant(**variant))
+    if choice.fault:
+        _warn_once(choice)
+    return choice.name, choice.tiles
+
+
+@functools.cache
+def _warn_once(choice: Choice) -> None:
+    outcome = "FALLING BACK TO THE SLOWER EAGER ATTENTION" if choice.name == "eager" else "RUNNING TRITON AS ASKED, BUT"
+    warnings.warn(f"{outcome}: {choice.fault}", RuntimeWarning, stacklevel=2)
+
+
+def choose(impl: str, variant: Variant) -> Choice:
     if impl not in ("auto", "triton", "eager", "reference"):
         raise ValueError(f"impl must be auto, triton, eager or reference, not {impl!r}")
-    problem = obstacle(device, dtype, head_size)
-    if impl == "triton" and problem:
-        raise ValueError(f"triton attention cannot run: {problem}. Use auto or eager")
-    if impl != "auto":
-        return Choice(impl, "as asked, in the interpreter" if impl == "triton" and interpreting() else "as asked")
-    if problem:
+    if impl in ("eager", "reference"):
+        return Choice(impl, "as asked")
+    if problem := obstacle(variant.device, variant.dtype, variant.head_size):
+        if impl == "triton":
+            raise ValueError(f"triton attention cannot run: {problem}. Use auto or eager")
         return Choice("eager", problem)
     if interpreting():
+        if impl == "triton":
+            return Choice("triton", "as asked, in the interpreter")
         return Choice("eager", "Triton's interpreter is for tests")
-    if problem := fault(device, dtype, head_size, npos, gate_keys):
+
+    if variant not in _checked:
+        if capturing(variant.device):  # nothing may wait for the GPU, as the check and the eager path do
+            return Choice("triton", "unchecked, since a CUDA graph is being captured")
+        _checked[variant] = _tune_and_check(variant)
+    choice = _checked[variant]
+    return choice._replace(name="triton") if impl == "triton" else choice
+
+
+def _tune_and_check(variant: Variant) -> Choice:
+    """The tuner times the plainest kernels. Those of this variant may not fit its tiles, and then take the default."""
+    tiles = tuning.tiles_for(variant, may_time=not tracing())
+    if tiles and not self_check.fault(variant, tiles):
+        return Choice("triton", "it matched the eager path on this GPU, with tuned tiles", tiles=json.dumps(tiles))
+    if problem := self_check.fault(variant):
         return Choice("eager", problem, problem)
-    return Choice("triton", "it matched the eager path on this GPU")
-
-
-@torch.compiler.assume_constant_result
-def backend_name(
-    impl: str, device: torch.device, dtype: torch.dtype, head_size: int, npos: int, gate_keys: bool
-) -> str:
-    return choose(impl, device, dtype, head_size, npos, gate_keys).name
+    return Choice("triton", "it matched the eager path on this GPU, with the default tiles")
 
 
 def obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
@@ -57,7 +108,7 @@ def obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str | 
         return "Triton is not installed"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         return "Triton has no tensor cores on GPUs before Ampere"
-    if dtype not in TOLERANCE:
+    if dtype not in self_check.TOLERANCE:
         return f"the kernels do not take {dtype}"
     if head_size > 128:
         return f"the kernels take head sizes up to 128, not {head_size}"
@@ -66,45 +117,14 @@ def obstacle(device: torch.device, dtype: torch.dtype, head_size: int) -> str | 
     return None
 
 
-@functools.cache
-def fault(device: torch.device, dtype: torch.dtype, head_size: int, npos: int, separate: bool) -> str | None:
-    """Compare both passes with the eager path in float64, once. Warns and says why if they fail."""
-    try:
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            error = _worst_error(device, dtype, head_size, npos, separate)
-        allowed = TOLERANCE[dtype] if npos <= 64 else max(TOLERANCE[dtype], 1e-3)  # long sums round more
-        if error <= allowed:
-            return None
-        problem = f"the Triton kernels differ from the eager path by {error:.1e}"
-    except Exception as failure:  # the compiler's errors share no narrower class
-        problem = f"the Triton kernels failed with {type(failure).__name__}: {str(failure)[-300:]}"
-    warnings.warn(f"FALLING BACK TO THE SLOWER EAGER ATTENTION: {problem}", RuntimeWarning, stacklevel=2)
-    return problem
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _worst_error(device: torch.device, dtype: torch.dtype, D: int, P: int, separate: bool) -> float:
-    from nanocope.kernels import triton_launch
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
-    T, scale = min(1024, 128 * (2 + P // 48)), D**-0.5  # long enough to have a far region
-    generator = torch.Generator().manual_seed(0)  # leaves the run's own random numbers alone
-    x = torch.randn(5, 1, 2, T, D, generator=generator, device="cpu")
-    x[0, :, 1] += (2 * scale) ** 0.5  # the second head's gates are mostly shut
-    x[1:3, :, 1] -= (2 * scale) ** 0.5
-    q, k, gate, v, dout = x.to(dtype).double()
-    z = torch.randn(1, 2, T, P, generator=generator, device="cpu")
-    z = (z - z[..., -1:]).double()
 
-    # The slope jumps at whole counts, so rows within rounding of one take no part in the gradients.
-    counts = (q @ (gate if separate else k).mT * scale).sigmoid().tril().flip(-1).cumsum(-1)
-    on_edge = ((counts - counts.round()).abs() < 1e-4) & (counts > 0.5) & (counts < P - 0.5)
-    dout[on_edge.any(-1)] = 0
-
-    def both_passes(backend: ModuleType, place: torch.device | str, kind: torch.dtype) -> list[torch.Tensor]:
-        d, g, *qkv = (t.to(place, kind) for t in (dout, gate, q, k, v))
-        inputs = *qkv, z.to(place, torch.promote_types(kind, torch.float32)), g if separate else None
-        out, stats = backend.forward(*inputs, scale)
-        grads = backend.backward(d, *inputs, out, stats, scale)
-        return [t.cpu().double() for t in (out, *grads) if t is not None]
-
-    pairs = zip(both_passes(triton_launch, device, dtype), both_passes(eager, "cpu", torch.float64), strict=True)
-    return torch.stack([(got - ref).norm() / ref.norm().clamp(min=1e-6) for got, ref in pairs]).max().item()
+def tracing() -> bool:
+    """Under torch.compile, torch.export or torch.jit.trace. The first two always have fake tensors."""
+    return detect_fake_mode() is not None or torch.jit.is_tracing()

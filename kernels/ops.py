@@ -3,9 +3,10 @@
 A back end offers `forward`, which returns the output and row statistics of its own, and `backward`.
 """
 
+import functools
+import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ def attention(
     scale: float,
     reach: int | None,
     impl: str,
+    tiles: str = "",  # as in dispatch.Choice. They travel with the call, since backward needs the same ones
 ) -> Tensor:
     if pos_emb is not None:
         pos_emb = readable_rows(pos_emb, -2, k.size(2)).to(torch.promote_types(q.dtype, torch.float32))
@@ -36,11 +38,11 @@ def attention(
     if impl == "eager" and q.size(2) == 1:
         return eager.one_query(*tensors, first_key, scale, reach)
     if not torch.compiler.is_compiling():
-        out, _ = _Attention.apply(*tensors, first_key, scale, reach, impl)
+        out, _ = _Attention.apply(*tensors, first_key, scale, reach, tiles, impl)
         return out
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(_NO_TANGENTS)
-    return _FORWARD[impl](*tensors, first_key, scale, reach)[0]
+    return _FORWARD[impl](*tensors, first_key, scale, reach, tiles)[0]
 
 
 def readable_rows(table: Tensor, dim: int, Tk: int) -> Tensor:
@@ -66,31 +68,38 @@ def no_autocast(device: torch.device) -> AbstractContextManager:
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? k_gate, Tensor? pos_emb, Tensor? z_extra, Tensor? first_key, "
-    "float scale, SymInt? reach"
+    "float scale, SymInt? reach, str tiles"
 )
 
 
-def _backend(impl: str) -> ModuleType:
+@functools.cache
+def _backend(impl: str, tiles: str) -> tuple[Any, dict[str, Any]]:
+    """Its module, and the options of both its passes."""
     if impl == "eager":
-        return eager
+        return eager, {}
     from nanocope.kernels import triton_launch
 
-    return triton_launch
+    return triton_launch, {"tiles": triton_launch.Tiles(*json.loads(tiles))} if tiles else {}
 
 
 def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor], Tensor]) -> tuple[Any, Any]:
     def forward(q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, *rest: Any) -> tuple:
         pos_emb = None if pos_emb is None else pos_emb.contiguous()
+        z_extra, first_key, scale, reach, tiles = rest
+        backend, options = _backend(impl, tiles)
         with no_autocast(q.device):
-            return _backend(impl).forward(q, k, v, k_gate, pos_emb, *rest)
+            return backend.forward(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach, **options)
 
     def backward(
         dout: Tensor, out: Tensor, stats: Tensor,
         q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, *rest: Any,
     ) -> tuple:  # fmt: skip
         pos_emb = None if pos_emb is None else pos_emb.contiguous()
+        z_extra, first_key, scale, reach, tiles, needs_dz = rest
+        backend, options = _backend(impl, tiles)
+        inputs = q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach
         with no_autocast(q.device):
-            grads = _backend(impl).backward(dout, out, stats, q, k, v, k_gate, pos_emb, *rest)
+            grads = backend.backward(dout, out, stats, *inputs, needs_dz, **options)
         return tuple(q.new_empty(0) if grad is None else grad for grad in grads)
 
     def forward_shapes(q: Tensor, *_: Any) -> tuple:
@@ -98,7 +107,7 @@ def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor]
         return empty(q), q.new_empty(B, H, 4, Tq, dtype=torch.promote_types(q.dtype, torch.float32))
 
     def backward_shapes(dout: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> tuple:
-        q, k, v, k_gate, pos_emb, z_extra, _first_key, _scale, _reach, needs_dz = inputs
+        q, k, v, k_gate, pos_emb, z_extra, _first_key, _scale, _reach, _tiles, needs_dz = inputs
         dk_gate = q.new_empty(0) if k_gate is None else empty(k_gate)
         dpos_emb = q.new_empty(0) if pos_emb is None else pos_emb.new_empty(pos_emb.shape)
         dz = stats.new_empty(*q.shape[:3], z_extra.size(3)) if needs_dz else q.new_empty(0)
@@ -147,7 +156,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-        *tensors, ctx.scale, ctx.reach, ctx.impl = inputs
+        *tensors, ctx.scale, ctx.reach, ctx.tiles, ctx.impl = inputs
         ctx.save_for_backward(*output, *tensors)
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
@@ -155,13 +164,13 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, _dstats: None) -> tuple[Tensor | None, ...]:
         if dout is None:
-            return (None,) * 10
+            return (None,) * 11
         saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
         z_extra, needs_dz = saved[7], wanted[5]
-        inputs = dout, *saved, ctx.scale, ctx.reach, needs_dz
+        inputs = dout, *saved, ctx.scale, ctx.reach, ctx.tiles, needs_dz
         grads = _Gradients.apply(*inputs, ctx.impl) if torch.is_grad_enabled() else _BACKWARD[ctx.impl](*inputs)
         dz = grads[5].sum_to_size(z_extra.shape) if needs_dz else None
-        return *(grads[i] if wanted[i] else None for i in range(5)), dz, None, None, None, None
+        return *(grads[i] if wanted[i] else None for i in range(5)), dz, None, None, None, None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> None:

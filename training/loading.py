@@ -11,7 +11,7 @@ from nanocope.configurator import PathText
 from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training import checkpoint, nanogpt, pretrained
-from nanocope.training.backend import attention_backend
+from nanocope.training.backend import require_possible
 
 
 @dataclass(kw_only=True)
@@ -80,8 +80,7 @@ def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
         raise UserError(
             f"this model has an option that model.py lacks ({error}); use the code that saved it"
         ) from error
-    if model.config.attn != "auto":  # refuse now what cannot run
-        attention_backend(model.config, device, torch.float32)
+    require_possible(model.config, device, torch.float32)
     model.load_state_dict(state["model"])
     return model.to(device).eval()
 
