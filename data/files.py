@@ -54,11 +54,11 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[io.TextIOWrapper]:
-    """A byte-order mark decides the encoding, and every line ends in \\n."""
+def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    """A byte-order mark decides the encoding, and every line ends in \\n unless `newline` is ""."""
     with open_bytes(path) as raw:
         encoding = marked_encoding(raw.peek(4)) or encoding
-        with io.TextIOWrapper(raw, encoding) as file:
+        with io.TextIOWrapper(raw, encoding, newline=newline) as file:
             try:
                 yield file
             except UnicodeError as error:

@@ -5,8 +5,9 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from nanocope.cli.errors import UserError, extra, require
 from nanocope.data.files import open_bytes, open_text
@@ -16,6 +17,7 @@ MAX_RECORD = 32 << 20  # a record is held in memory whole, several times over
 MAX_JSON = 256 << 20  # and so is JSON that does not have a record on each line
 TOO_LONG = f"is over the limit of {MAX_RECORD >> 20} MiB for a record; split it, or save it as plain text"
 JSON = json.JSONDecoder(strict=False)  # a raw tab in a string has only one meaning
+ABOVE_HEADER = r'[\s,;]*|"?sep=.*\s*'  # an empty row, or Excel's hint
 SPACE = re.compile(r"\s*")
 
 
@@ -62,14 +64,9 @@ def field_names(record: dict[str, Any], above: str) -> list[str]:
     return names
 
 
-def lines(file: Any, path: Path) -> Iterator[str]:
-    for number in itertools.count(1):
-        line = file.readline(MAX_RECORD + 1)
-        if len(line) > MAX_RECORD:
-            raise UserError(f"{path}, line {number} {TOO_LONG}")
-        if not line:
-            return
-        yield line
+def lines(file: TextIO) -> Iterator[str]:
+    """A line beyond the limit comes in parts, the first of them too long."""
+    return iter(partial(file.readline, MAX_RECORD + 1), "")
 
 
 def json_texts(path: Path, field: str, encoding: str = "utf-8") -> Iterator[str]:
@@ -84,9 +81,7 @@ def json_texts(path: Path, field: str, encoding: str = "utf-8") -> Iterator[str]
 def has_json_lines(path: Path, encoding: str) -> bool:
     """Whether the first line is a whole record."""
     with open_text(path, encoding) as file:
-        line = file.readline(MAX_RECORD)
-        while line.isspace():
-            line = file.readline(MAX_RECORD)
+        line = next((line for line in lines(file) if not line.isspace()), "")
     try:
         return not line.lstrip().startswith("[") and JSON.decode(line) is not None
     except (ValueError, RecursionError):
@@ -95,11 +90,13 @@ def has_json_lines(path: Path, encoding: str) -> bool:
 
 def json_lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
     with open_text(path, encoding) as file:
-        for number, line in enumerate(lines(file, path), 1):
+        for number, line in enumerate(lines(file), 1):
+            where = f"{path}, line {number}"
+            if len(line) > MAX_RECORD:
+                raise UserError(f"{where} {TOO_LONG}")
             line = line.lstrip("\ufeff").strip()  # joined files have marks in the middle
             if not line:
                 continue
-            where = f"{path}, line {number}"
             try:
                 record = JSON.decode(line)
             except (ValueError, RecursionError) as error:
@@ -129,42 +126,51 @@ def whole_json(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
 
 
 def table_texts(path: Path, field: str, encoding: str = "utf-8", quotes: bool = True) -> Iterator[str]:
-    """CSV or TSV, under a header."""
+    """CSV or TSV, under a header. A quoted cell keeps its own line ends, as a JSON string does."""
     csv.field_size_limit(MAX_RECORD)
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    with open_text(path, encoding) as file:
-        source = enumerate(lines(file, path), 1)
-        # Excel may put a line such as sep=; first.
-        start, line = next((pair for pair in source if not re.fullmatch(r'[\s,;]*|"?sep=.*\s*', pair[1])), (1, ""))
+    with open_text(path, encoding, newline="") as file:
+        filled = ((n, line) for n, line in enumerate(lines(file), 1) if not re.fullmatch(ABOVE_HEADER, line))
+        start, line = next(filled, (0, ""))
         if not line:
             return
-        delimiter, header = find_header(line, field, f"{path}, line {start}")
-        column = header.index(field)
-        rows = csv.reader((line for _, line in source), delimiter=delimiter, quoting=quoting, strict=True)
-        number = start + 1  # the line on which the next row starts
+        number = start  # the line on which the current row starts
         try:
+            delimiter, header, column = find_column(line, field, f"{path}, line {start}")
+            rows = csv.reader(
+                lines(file),
+                delimiter=delimiter,
+                quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+                skipinitialspace=line.count(f"{delimiter} ") == len(header) - 1 > 0,  # typed as "id, text"
+                strict=True,
+            )
+            number += 1
             for row in rows:
-                if any(row) and len(row) < len(header) or any(row[len(header) :]):
+                if len(row) >= len(header) and not any(row[len(header) :]):
+                    if len(header) == 1 or row != header:  # joined files repeat theirs
+                        yield row[column]
+                elif "".join(row).strip():
                     raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
-                if len(header) == 1 or row != header:  # joined files repeat theirs
-                    yield row[column] if any(row) else ""
                 number = start + rows.line_num + 1
         except csv.Error as error:
             remedy = "pass --quotes=False if quotation marks are plain text here" if quotes else "drop --quotes=False"
             raise UserError(f"{path}, line {number} is no row of this table ({error}); mend it, or {remedy}") from error
 
 
-def find_header(line: str, field: str, where: str) -> tuple[str, list[str]]:
-    """The delimiter that makes `field` a column, and the columns."""
-    headers = {mark: [name.strip() for name in next(csv.reader([line], delimiter=mark))] for mark in ",;\t"}
-    fitting = [mark for mark in headers if field in headers[mark]]
-    if not fitting:
-        raise no_field(f"{where} (the header)", field, max(headers.values(), key=len))
-    delimiter = max(fitting, key=lambda mark: len(headers[mark]))
-    header = headers[delimiter]
-    require(header.count(field) == 1, f"{where} has {header.count(field)} columns named {field!r}; keep one")
-    # Nothing tells which delimiter a lone column was saved with, and its text may hold the other two.
-    return delimiter if len(header) > 1 else "\x1f", header
+def find_column(line: str, field: str, where: str) -> tuple[str, list[str], int]:
+    """The delimiter that makes `field` a column of this header, the header's names, and which of them it is."""
+    headers = {}
+    for delimiter in ",;\t":
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        headers[delimiter] = [cell.strip() for cell in cells]
+    widest_first = sorted(headers.items(), key=lambda item: -len(item[1]))
+    for delimiter, header in widest_first:
+        columns = [i for i, name in enumerate(header) if name == field]
+        columns = columns or [i for i, name in enumerate(header) if name.casefold() == field.casefold()]
+        require(len(columns) <= 1, f"{where} has {len(columns)} columns named {field!r}; keep one")
+        if columns:
+            # Nothing tells which delimiter a lone column was saved with, and its text may hold the other two.
+            return delimiter if len(header) > 1 else "\x1f", header, columns[0]
+    raise no_field(f"{where}, which must be the header", field, widest_first[0][1])
 
 
 def parquet_texts(path: Path, field: str) -> Iterator[str]:

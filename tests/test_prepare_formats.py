@@ -112,6 +112,11 @@ def test_json_oddities(text, save):
     assert everything(text(save("a.jsonl", lines))) == ["a\ufffdb😀", "c\u2028\td\r\n"]
 
 
+def test_a_table_typed_by_hand(text, save):
+    path = save("a.csv", 'ID, "Text"\r\n1, "a, b\r\nc"\r\n  \r\n2, d,\r\n')
+    assert everything(text(path)) == ["a, b\r\nc", "d"]
+
+
 def test_a_table_without_quoting(text, save):
     path = save("a.tsv", 'id\ttext\n1\t"Yes," he said\n2\t"Never\n')
     with pytest.raises(UserError, match="a.tsv, line 2 .*--quotes=False"):
@@ -151,12 +156,13 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
         ("a.json", lambda: json.dumps(["a"] * 999), "over the limit of .*jq"),
         ("a.json.gz", lambda: gzip.compress(json.dumps(["a"] * 999).encode()), "over the limit of .*jq"),
         ("a.json", lambda: '[\n{"text": "a"},\n{"text": ', "is not JSON .*line 3"),
-        ("a.csv", lambda: "id;body\n1;a\n", r"line 1 .*'text' is missing.*--field from \['id', 'body'\]"),
+        ("a.csv", lambda: "id;body\n1;a\n", r"line 1.*'text' is missing.*--field from \['id', 'body'\]"),
         ("a.csv", lambda: "text,text\na,b\n", "2 columns named 'text'"),
         ("a.csv", lambda: 'id,text\n1,"a\nb"\n2,c, and d\n', "line 4 .*3 cells under a header of 2"),
         ("a.csv", lambda: "text,id\na\nb,1\n", "line 2 .*1 cells under a header of 2"),
         ("a.csv", lambda: 'id,text\n1,a\n2,"b\n3,c\n', "line 3 .*unexpected end"),
         ("a.csv", lambda: 'id,text\n1,"' + "a\n" * 1001 + '"\n', "line 2 .*limit"),
+        ("a.csv", lambda: "id,text\n" + "1" * 1500 + "," + "a" * 1500, "line 3 is no row"),
         ("a.zip", lambda: b"PK\3\4\0\0\0", "binary.*unpack"),
         ("a.txt", lambda: b"", r"no text .*1 empty"),
         ("a.csv", lambda: "id,text\n1,\n", r"no text .*1 empty"),
