@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,15 @@ class TaskOptions:
     task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
 
 
+def saved_options(config: dict[str, Any]) -> TaskOptions:
+    """From a checkpoint's config, which may lack some or all of them."""
+    return TaskOptions(**{option.name: config[option.name] for option in fields(TaskOptions) if option.name in config})
+
+
 class Task(ABC):
     """Subclasses name their words and splits, and write one example."""
 
-    keys: TaskOptions
+    options: TaskOptions
     words: list[str]
     splits: dict[str, Any]  # the first is the training distribution
     longest: int  # tokens in an example of any split
@@ -49,7 +54,7 @@ class Task(ABC):
 
     def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets (B, T), with -1 where nothing is scored. "train" and "val" are like "id"."""
-        size = max(min(self.smallest, self.keys.task_size), int(self.keys.task_size * grown))
+        size = max(min(self.smallest, self.options.task_size), int(self.options.task_size * grown))
         examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]
         ids = {word: i for i, word in enumerate(self.words)}
         x = np.zeros((len(examples), max(map(len, examples))), np.int64)
@@ -69,9 +74,9 @@ class FlipFlop(Task):
     words = ["w", "i", "r", "0", "1"]
     splits = {"id": 0.8, "sparse": 0.98, "dense": 0.1}  # the chance of an ignore
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        require(keys.task_size >= 4, f"flipflop needs a task_size of 4 or more, not {keys.task_size}")
-        self.keys, self.longest = keys, keys.task_size
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        require(options.task_size >= 4, f"flipflop needs a task_size of 4 or more, not {options.task_size}")
+        self.options, self.longest = options, options.task_size
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         ignore, example, memory = self.setting(split), [], ""
@@ -88,12 +93,12 @@ class SelectiveCopy(Task):
     words = [*"ABCDEFGHIJKLMNOP", ".", "|"]
     splits = {"id": 1, "dense": 0.5, "sparse": 2}  # blanks per letter
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        self.keys, self.longest = keys, 4 * keys.task_size + 1
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        self.options, self.longest = options, 4 * options.task_size + 1
 
     @property
     def longest_trained(self) -> int:
-        return 3 * self.keys.task_size + 1
+        return 3 * self.options.task_size + 1
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         text = rng.choices(self.words[:16], k=size) + ["."] * int(size * self.setting(split))
@@ -106,17 +111,17 @@ class Counting(Task):
 
     splits = {"id": 1, "longer": 2, "shorter": 0.2}  # times the weight of pass
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        require(1 <= keys.task_variables <= 5, f"task_variables must be 1 to 5, not {keys.task_variables}")
-        self.keys, self.names = keys, "abcde"[: keys.task_variables]
-        self.longest = max(keys.task_size, len(self.names)) + 2
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        require(1 <= options.task_variables <= 5, f"task_variables must be 1 to 5, not {options.task_variables}")
+        self.options, self.names = options, "abcde"[: options.task_variables]
+        self.longest = max(options.task_size, len(self.names)) + 2
         forms = "{}=0", "{}++", "print({})"
         self.words = ["pass", *(form.format(name) for name in self.names for form in forms), *map(str, range(11))]
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         values = dict.fromkeys(self.names, 0)
         program = [f"{name}=0" for name in values]
-        weights = 1, 7, self.keys.task_pass * self.setting(split) * size / self.keys.task_size
+        weights = 1, 7, self.options.task_pass * self.setting(split) * size / self.options.task_size
         for op in rng.choices(("=0", "++", "pass"), weights, k=rng.randint(0, max(0, size - len(values)))):
             name = rng.choice(self.names) if op != "pass" else ""
             if not name or (op == "++" and values[name] == 10):
@@ -134,11 +139,11 @@ class WordCount(Task):
     splits = {"id": range(3, 11), "longer": range(11, 21)}  # words in a sentence
     questions, smallest = 8, 1
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        self.keys, self.longest = keys, 21 * keys.task_size + 3 * self.questions
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        self.options, self.longest = options, 21 * options.task_size + 3 * self.questions
         train, held_out = map(sentences, texts(dataset))
         common = [word for word, _ in Counter(w for sentence in train for w in sentence).most_common(32)]
-        back = [f"-{k}:" for k in range(1, keys.task_size + 1)]
+        back = [f"-{k}:" for k in range(1, options.task_size + 1)]
         self.words = [".", "_", *back, *map(str, range(21)), *common]
         known, self.pools = set(common), {}
         for split in "train", "val", *self.splits:  # the validation and the reported sentences are disjoint
@@ -149,7 +154,7 @@ class WordCount(Task):
 
     @property
     def longest_trained(self) -> int:
-        return 11 * self.keys.task_size + 3 * self.questions
+        return 11 * self.options.task_size + 3 * self.questions
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         unseen, *passage = rng.choices(self.pools[split], k=size + 1)
@@ -169,15 +174,15 @@ class Recall(Task):
     splits = {"id": 1, "longer": 4}  # times task_size assignments
     names, values, furthest, questions = "abcdefgh", range(16), 6, 12
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        self.keys, self.longest = keys, 4 * keys.task_size + 2 * self.questions
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        self.options, self.longest = options, 4 * options.task_size + 2 * self.questions
         assignments = [f"{name}={value}" for name in self.names for value in self.values]
         questions = [f"{name}[-{n}]" for name in self.names for n in range(1, self.furthest + 1)]
         self.words = [*questions, *map(str, self.values), *assignments]
 
     @property
     def longest_trained(self) -> int:
-        return self.keys.task_size + 2 * self.questions
+        return self.options.task_size + 2 * self.questions
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         example: Example = []
@@ -197,10 +202,10 @@ class Argument(Task):
     splits = {"id": 2, "longer": 6}  # names in nested calls, per argument of the outer one
     names, smallest = "abcdefghijklmnop", 2
 
-    def __init__(self, keys: TaskOptions, dataset: str) -> None:
-        self.keys = keys
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        self.options = options
         self.longest = self.most_tokens("longer")
-        self.words = ["(", ")", ",", *self.names, *(f"#{n}" for n in range(1, keys.task_size + 1))]
+        self.words = ["(", ")", ",", *self.names, *(f"#{n}" for n in range(1, options.task_size + 1))]
 
     @property
     def longest_trained(self) -> int:
@@ -208,7 +213,7 @@ class Argument(Task):
 
     def most_tokens(self, split: str) -> int:
         """A nested name takes up to three tokens, and an outer argument four with its question."""
-        return self.keys.task_size * (3 * self.splits[split] + 4) + 2
+        return self.options.task_size * (3 * self.splits[split] + 4) + 2
 
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         # A tree, grown a node at a time. Node 0 is the outer call, and nodes 1 to `size` are its arguments.

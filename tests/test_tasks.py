@@ -1,5 +1,6 @@
 """Each generator against a solver that sees only the text."""
 
+import ast
 import re
 from collections import Counter
 
@@ -32,10 +33,22 @@ def word_count(seen):
     return str(sentences[int(seen[-2].rstrip(":"))].split().count(seen[-1]))
 
 
+def recall(seen):
+    variables = {}
+    for name, value in re.findall(r"(\w)=(\d+)", " ".join(seen)):
+        variables.setdefault(name, []).append(value)
+    return eval(seen[-1], variables)  # a question is Python
+
+
+def argument(seen):
+    call = ast.parse(" ".join(seen).partition("#")[0], mode="eval").body
+    return ast.unparse(call.args[int(seen[-1][1:]) - 1])[0]
+
+
 def examples(name, split, count=40, dataset="", grown=1, **keys):
     task = TASKS[name](TaskOptions(task=name, **keys), dataset)
     x, y = task.batch(split, 0, range(count), grown)
-    assert x.shape[1] <= task.longest
+    assert x.shape[1] < (task.longest_trained if split in ("train", "id") else task.longest)
     for inputs, targets in zip(x, y, strict=True):
         words = [task.words[i] for i in inputs]
         yield [(words[: t + 1], task.words[target]) for t, target in enumerate(targets) if target >= 0]
@@ -43,7 +56,7 @@ def examples(name, split, count=40, dataset="", grown=1, **keys):
 
 @pytest.mark.parametrize(
     "solve, keys",
-    [(flipflop, {}), (selective_copy, {}), (word_count, dict(task_size=4))]
+    [(flipflop, {}), (selective_copy, {}), (word_count, dict(task_size=4)), (recall, {}), (argument, dict(task_size=6))]
     + [(counting, dict(task_variables=n, task_size=512)) for n in (1, 3, 5)],
 )
 def test_the_answers_are_right(solve, keys):
@@ -69,6 +82,31 @@ def test_the_splits_have_the_papers_proportions(name, word, shares):
             for w in example[-1][0]
         ]
         assert words.count(word) / len(words) == pytest.approx(share, rel=0.1)
+
+
+@pytest.mark.parametrize("name, size", [(name, 8 if name in ("flipflop", "counting") else 1) for name in TASKS])
+def test_the_stated_lengths_are_reached(name, size):
+    task = TASKS[name](TaskOptions(task_size=16 if name == "recall" else size), "")
+    longest = {split: task.batch(split, 0, range(300))[0].shape[1] + 1 for split in ("train", *task.splits)}
+    assert longest["train"] == task.longest_trained
+    assert 0.9 * task.longest <= max(longest.values()) <= task.longest
+
+
+def test_recall_asks_for_every_count_and_longer_has_four_times_the_assignments():
+    for split, count in ("id", 40), ("longer", 160):
+        asked = [seen for example in examples("recall", split, task_size=40) for seen, _ in example]
+        assert {"".join(seen).count("=") for seen in asked} == {count}
+        assert {seen[-1][1:] for seen in asked} == {f"[-{n}]" for n in range(1, 7)}
+
+
+@pytest.mark.parametrize("split", ["id", "longer"])
+def test_counting_commas_does_not_find_the_argument(split):
+    asked = [question for example in examples("argument", split, task_size=6) for question in example]
+    starts = [re.findall(r", (\w)", " ".join(seen)) for seen, _ in asked]
+    for direction in 0, 1:  # from the start, or back from the end
+        numbers = [int(seen[-1][1:]) - (2, 7)[direction] for seen, _ in asked]
+        right = [names[n] == answer for names, n, (_, answer) in zip(starts, numbers, asked, strict=True)]
+        assert sum(right) < 0.4 * len(right)
 
 
 def test_every_read_and_every_copied_letter_is_scored():
