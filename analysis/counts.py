@@ -7,19 +7,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from nanocope import cope
 from nanocope.analysis import probe
 from nanocope.data.tokenization import Tokenizer, Words
 from nanocope.model import GPT
 
 
 class Head(NamedTuple):
-    """Each array is (T, T): a row is a query and a column a key. Above the diagonal it is 0."""
+    """Each array is (T, T): a row is a query and a column a key. It is 0 where the query does not see the key."""
 
     name: str
     gates: np.ndarray
     counts: np.ndarray  # the positions, capped
     attention: np.ndarray
     by_position: np.ndarray  # the attention if CoPE's term were the whole logit
+    seen: np.ndarray
 
 
 @torch.no_grad()
@@ -28,11 +30,12 @@ def heads(model: GPT, ids: list[int], layers: list[int], numbers: list[int]) -> 
     for layer in layers:
         call = calls[layer]
         terms = call.terms()
-        future = torch.ones_like(terms.gates, dtype=torch.bool).triu(1)
-        by_position = terms.position_logits.masked_fill(future, -torch.inf).softmax(-1)
-        maps = torch.cat([terms.gates, terms.positions, terms.attention, by_position])  # (4, H, T, T)
+        seen = cope.visible_keys(len(ids), len(ids), call.inputs.first_key, terms.gates.device).view(len(ids), -1)
+        by_position = terms.position_logits.masked_fill(~seen, -torch.inf).softmax(-1)
+        maps = torch.cat([terms.gates, terms.positions * seen, terms.attention, by_position])  # (4, H, T, T)
         for number in numbers:
-            yield Head(f"layer {layer}, head {number}", *maps[:, number].clone().numpy())
+            gates, positions, attention, position_alone = maps[:, number].clone().numpy()
+            yield Head(f"layer {layer}, head {number}", gates, positions, attention, position_alone, seen.numpy())
 
 
 def labels(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
@@ -49,14 +52,14 @@ def visible(text: str) -> str:
 
 def summary(head: Head, tokens: list[str], cap: int) -> str:
     """The mean gate, how far back the count reaches the cap, and the tokens with the most open gates."""
-    opened, seen = head.gates.sum(0), np.arange(len(tokens), 0, -1)  # for each key, over the queries
+    opened, seen = head.gates.sum(0), head.seen.sum(0)  # for each key, over the queries
     kinds, kind = np.unique(tokens, return_inverse=True)
     means = np.bincount(kind, opened) / np.bincount(kind, seen)
     openers = "  ".join(f"{kinds[i]} {means[i]:.2f}" for i in np.argsort(-means, kind="stable")[:5])
 
-    spans = (np.tril(head.counts < cap).sum(1) + 1)[head.counts[:, 0] >= cap]  # with the query's own token
-    reach = f"{np.median(spans):.0f} tokens ({len(spans) / len(tokens):.0%} of queries)" if len(spans) else ""
-    return (
-        f"mean gate {opened.sum() / seen.sum():.2f}; "
-        f"{f'cap reached in {reach}' if reach else 'cap not reached'}; opens most on  {openers}"
-    )
+    reached = (head.seen & (head.counts >= cap)).any(1)  # for each query
+    spans = (head.seen & (head.counts < cap)).sum(1)[reached] + 1  # with the query's own token
+    reach = "cap not reached"
+    if reached.any():
+        reach = f"cap reached in {np.median(spans):.0f} tokens ({reached.mean():.0%} of queries)"
+    return f"mean gate {opened.sum() / seen.sum():.2f}; {reach}; opens most on  {openers}"

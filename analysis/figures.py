@@ -1,7 +1,7 @@
 """plot.py's pictures, drawn with matplotlib and without a screen."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nanocope.analysis.counts import Head, visible
+from nanocope.analysis.curves import Curves, Point
 from nanocope.cli.errors import extra
 
-Curves = dict[tuple[str, str], dict[str, list[tuple[float, float]]]]  # by x and y, then by run: the points
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "WenQuanYi Micro Hei")
 STYLE = {
     "text.parse_math": False,  # $x$ is text
@@ -21,7 +21,15 @@ STYLE = {
     "axes.spines.right": False,
     "axes.edgecolor": "#888",
 }
-TITLES = {"loss": "training loss", "val_loss": "validation loss"}
+TITLES = {
+    ("step", "loss"): "training loss",
+    ("step", "val_loss"): "validation loss",
+    ("length", "loss"): "loss over the split, by window length",
+    ("context", "loss"): "loss on the same targets",
+    ("position", "loss"): "loss by position in the window",
+    ("distance", "gain"): "gain from an earlier copy",
+}
+BY_LAYER = "mean_gate/layer"  # and its number
 
 
 def fonts() -> list[str]:
@@ -78,7 +86,6 @@ def draw_last_row(fig: Any, head: Head, tokens: list[str]) -> None:
 
 def draw_maps(fig: Any, head: Head) -> None:
     """Every token's view: a row each."""
-    future = np.triu(np.ones_like(head.gates, bool), 1)
     maps = (
         ("gates", head.gates, "Greens"),
         ("counts (positions)", head.counts, "Blues"),
@@ -86,11 +93,11 @@ def draw_maps(fig: Any, head: Head) -> None:
         ("attention from position alone", head.by_position, "Oranges"),
     )
     axes = fig.subplots(1, 4, sharey=True)
-    blend = "nearest" if len(future) <= 240 else "antialiased"  # beyond that, cells are smaller than pixels
+    blend = "nearest" if len(head.seen) <= 240 else "antialiased"  # beyond that, cells are smaller than pixels
     for ax, (title, values, colors) in zip(axes, maps, strict=True):
         # Attention is mostly small weights, which a square root keeps visible.
         norm = extra("matplotlib.colors").PowerNorm(0.5 if colors == "Oranges" else 1, 0, max(1, values.max()))
-        image = ax.imshow(np.ma.array(values, mask=future), colors, norm, interpolation=blend)
+        image = ax.imshow(np.ma.array(values, mask=~head.seen), colors, norm, interpolation=blend)
         fig.colorbar(image, ax.inset_axes((0.8, 0.5, 0.04, 0.45))).outline.set_visible(False)
         ax.set(title=title, xlabel="key")
         ax.locator_params(integer=True, nbins=5)
@@ -98,21 +105,52 @@ def draw_maps(fig: Any, head: Head) -> None:
 
 
 def draw_curves(curves: Curves, path: Path) -> None:
-    """A panel for each measure. A run has one colour in all of them."""
+    """A panel for each figure, in which a run always has one look. Then a panel for each run's gates by layer."""
     names = list(dict.fromkeys(name for runs in curves.values() for name in runs))
-    columns, lines = min(3, len(curves)), {}
-    rows = math.ceil(len(curves) / columns)
+    panels = [(x, y) for x, y in curves if not y.startswith(BY_LAYER)]
+    panels.sort(key=lambda axes: (axes[0] != "step", axes not in TITLES, axes))
+    gates: dict[str, dict[int, list[Point]]] = {}  # by run and layer
+    for (_, y), runs in curves.items():
+        if y.startswith(BY_LAYER):
+            for name, points in runs.items():
+                gates.setdefault(name, {})[int(y.removeprefix(BY_LAYER))] = points
+
+    columns, lines = min(3, len(panels) + len(gates)), {}
+    rows = math.ceil((len(panels) + len(gates)) / columns)
     with figure(path, 4.5 * columns, 3.2 * rows + 0.2 * len(names) / columns) as fig:
-        for panel, (x, y) in enumerate(sorted(curves, key=lambda xy: (xy[0] != "step", xy[1] not in TITLES, xy))):
-            ax = fig.add_subplot(rows, columns, panel + 1, xlabel=x)
-            ax.set_title(y if x == "length" else TITLES.get(y) or f"{drawable([y])[0]} (%)")
-            ax.grid(alpha=0.3)
+        for number, (x, y) in enumerate(panels, 1):
+            ax = fig.add_subplot(rows, columns, number, xlabel=x)
+            unit = " (%)" if y.partition("/")[0] in ("error", "sequence_error", "mfu") else ""
+            ax.set_title(TITLES.get((x, y)) or drawable([y])[0] + unit)
             for name, points in curves[x, y].items():
-                style = ".-" if len(points) < 50 else "-"
-                (lines[name],) = ax.plot(*zip(*sorted(points), strict=True), style, c=f"C{names.index(name)}")
-            if x == "length":
-                lengths = sorted({length for points in curves[x, y].values() for length, _ in points})
-                ax.set_xscale("log", base=2)
-                ax.set_xticks(lengths, [f"{length:.0f}" for length in lengths])
-                ax.minorticks_off()
-        fig.legend(lines.values(), drawable(list(lines)), loc="outside lower center", ncols=columns, frameon=False)
+                style, color = divmod(names.index(name), 10)  # there are ten colours
+                lines[name] = draw_line(ax, points, color=f"C{color}", linestyle=("-", "--", ":")[style % 3])
+            if x != "step":
+                size_axis(ax, {size for points in curves[x, y].values() for size, _ in points})
+        for number, (name, layers) in enumerate(gates.items(), len(panels) + 1):
+            draw_layers(fig.add_subplot(rows, columns, number, xlabel="step"), name, layers)
+        if lines:
+            fig.legend(lines.values(), drawable(list(lines)), loc="outside lower center", ncols=columns, frameon=False)
+
+
+def draw_line(ax: Any, points: list[Point], **style: Any) -> Any:
+    ax.grid(True, alpha=0.3)
+    (line,) = ax.plot(*zip(*sorted(points), strict=True), marker="." if len(points) < 50 else "", **style)
+    return line
+
+
+def draw_layers(ax: Any, name: str, layers: dict[int, list[Point]]) -> None:
+    ax.set(title=f"mean gate by layer\n{drawable([name])[0]}", ylim=(0, 1))
+    colors = extra("matplotlib").colormaps["viridis"]
+    for layer, points in sorted(layers.items()):
+        draw_line(ax, points, color=colors(layer / (max(layers) + 1)), label=str(layer))
+    ax.legend(ncols=6, fontsize=7, frameon=False, handlelength=1, columnspacing=1)
+
+
+def size_axis(ax: Any, sizes: Iterable[float]) -> None:
+    """Numbers of tokens, on a logarithmic x axis."""
+    ticks = sorted(sizes)
+    ticks = ticks[:: -math.ceil(len(ticks) / 8)]  # as many as fit, from the largest
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
+    ax.minorticks_off()

@@ -8,7 +8,7 @@ import numpy as np
 from nanocope.analysis.counts import Head
 
 
-def html(heads: list[Head], summaries: list[str], tokens: list[str], cap: int) -> str:
+def html(heads: list[Head], summaries: list[str], tokens: list[str], cap: int, reach: int | None) -> str:
     def pack(values: np.ndarray) -> str:
         """The lower triangle, row by row, in 65,535ths."""
         return base64.b64encode(np.rint(values[np.tri(len(values), dtype=bool)] * 65535).astype("<u2")).decode()
@@ -18,7 +18,8 @@ def html(heads: list[Head], summaries: list[str], tokens: list[str], cap: int) -
         for h, summary in zip(heads, summaries, strict=True)
     ]
     # Without a "<" the data cannot end its script, and the script shows it only through textContent.
-    data = json.dumps({"tokens": tokens, "cap": cap, "heads": packed}).replace("<", "\\u003c")
+    limits = {"cap": cap, "reach": reach or len(tokens), "firstKey": heads[0].seen.argmax(1).tolist()}
+    data = json.dumps({"tokens": tokens, "heads": packed} | limits).replace("<", "\\u003c")
     return PAGE.replace("DATA", data, 1)
 
 
@@ -36,7 +37,7 @@ header p { margin: .4em 0; white-space: pre-wrap; }
              font: 16px/1.5 monospace; border-radius: 3px; cursor: pointer; vertical-align: top; }
 #text span::after { content: attr(data-count); display: block; height: 1.5em; font-size: 10px; }
 #text .query { outline: 2px solid #222; }
-#text .future { color: #aaa; }
+#text .unseen { color: #aaa; }
 </style>
 <header>
 <label>Head <select id="head"></select></label>
@@ -49,7 +50,7 @@ Click to hold it while you point at those; click it again to let go.</p>
 </header>
 <main id="text"></main>
 <script>
-const {tokens, cap, heads} = DATA;
+const {tokens, cap, reach, firstKey, heads} = DATA;
 const $ = id => document.getElementById(id);
 let query = tokens.length - 1, key = query, held = false;
 
@@ -63,17 +64,21 @@ function row(packed) {  // the query's row of a lower triangle; four letters hol
 function draw() {
   const head = heads[$("head").selectedIndex], colour = $("colour").selectedIndex;
   const [gates, attention, byPosition] = head.maps.map(row), counts = [];
-  for (let j = query, sum = 0; j >= 0; j--) counts[j] = Math.min(cap, sum += gates[j]);
+  const unseen = j => j > query || j < firstKey[query];
+  for (let j = query, sum = 0; j >= 0; j--) {
+    sum += gates[j];
+    counts[j] = unseen(j) ? 0 : query - j >= reach ? cap : Math.min(cap, sum);
+  }
   const values = [gates, counts, attention, byPosition][colour];
   const most = colour ? Math.max(...values) || 1 : 1;
   const rgb = ["42 157 111", "59 120 195", "224 102 43", "224 102 43"][colour];
   spans.forEach((span, j) => {
-    span.className = j > query ? "future" : j == query ? "query" : "";
-    span.dataset.count = j > query ? "" : counts[j].toFixed(1);
-    span.style.background = j > query ? "" : `rgb(${rgb} / ${0.8 * values[j] / most})`;
+    span.className = unseen(j) ? "unseen" : j == query ? "query" : "";
+    span.dataset.count = unseen(j) ? "" : counts[j].toFixed(1);
+    span.style.background = unseen(j) ? "" : `rgb(${rgb} / ${0.8 * values[j] / most})`;
   });
   $("summary").textContent = head.summary;
-  $("readout").textContent = key > query ? "" :
+  $("readout").textContent = unseen(key) ? "" :
     `From token ${query} to token ${key}: gate ${gates[key].toFixed(3)}, count ${counts[key].toFixed(2)}, ` +
     `attention ${attention[key].toFixed(3)}, from position alone ${byPosition[key].toFixed(3)}`;
 }

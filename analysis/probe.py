@@ -1,16 +1,20 @@
 """Look inside a model: what its CoPE layers were given, and how much of their work needs counts."""
 
 import math
+from collections.abc import Callable
 from statistics import mean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from nanocope import cope
+from nanocope.kernels import ops
 from nanocope.model import GPT
 
 TILE = 64
+MOST_PAIRS = 2**21  # of a query and a key, at once
+Found = TypeVar("Found")
 
 
 class Layer(NamedTuple):
@@ -26,11 +30,11 @@ class Layer(NamedTuple):
 
 
 @torch.no_grad()
-def layers(model: GPT, idx: Tensor) -> dict[int, Layer]:
-    """Run idx (B, T) through the model, without dropout, and return its CoPE layers by number."""
-    calls: list[Layer] = []
+def visit_layers(model: GPT, idx: Tensor, look: Callable[[Layer], Found]) -> dict[int, Found]:
+    """Run idx (B, T) through the model, without dropout, and return what `look` finds in each CoPE layer."""
+    found: list[Found] = []
     modules = (module for module in model.modules() if isinstance(module, cope.CoPE))
-    hooks = [m.register_forward_pre_hook(lambda m, args: calls.append(Layer(m, *args[:3]))) for m in modules]
+    hooks = [m.register_forward_pre_hook(lambda m, args: found.append(look(Layer(m, *args[:3])))) for m in modules]
     was_training = model.training
     try:
         model.eval().hidden(idx)
@@ -38,14 +42,19 @@ def layers(model: GPT, idx: Tensor) -> dict[int, Layer]:
         model.train(was_training)
         for hook in hooks:
             hook.remove()
-    return dict(zip(range(0, model.config.n_layer, model.config.cope_every), calls, strict=False))
+    return dict(zip(range(0, model.config.n_layer, model.config.cope_every), found, strict=False))
+
+
+def layers(model: GPT, idx: Tensor) -> dict[int, Layer]:
+    """The CoPE layers by number, with all their inputs kept."""
+    return visit_layers(model, idx, lambda layer: layer)
 
 
 def gate_figures(model: GPT, idx: Tensor) -> dict[str, float]:
-    """For the log: the mean gate and the band share on idx (1, T), over all layers and for each."""
+    """For the log: the mean gate and the band share on idx (1, T). No layer's inputs outlive it."""
     if "cope" not in model.config.pos:
         return {}
-    found = {n: gate_summary(layer.inputs, model.config.npos, 8) for n, layer in layers(model, idx).items()}
+    found = visit_layers(model, idx, lambda layer: gate_summary(layer.inputs, model.config.npos, most_blocks=8))
     figures = {"mean_gate": mean(gate for gate, _ in found.values())}
     figures["band_share"] = mean(share for _, share in found.values())
     return figures | {f"mean_gate/layer{number}": gate for number, (gate, _) in found.items()}
@@ -57,24 +66,33 @@ def gate_summary(inputs: cope.Inputs, npos: int, most_blocks: int | None = None)
 
     With most_blocks, only so many blocks of queries are looked at, evenly spread.
     """
-    q, k_gate = inputs.q, inputs.k if inputs.k_gate is None else inputs.k_gate
-    B, H, T, _ = q.shape
+    B, H, T, _ = inputs.q.shape
     stride = math.ceil(T / TILE / most_blocks) if most_blocks else 1
-    opened = pairs = band = tiles = 0.0
+    heads_at_once = max(1, MOST_PAIRS // (B * TILE * T))
+    totals = torch.zeros(4, device=inputs.q.device)
     for start in range(TILE * (stride // 2), T, TILE * stride):
-        end = min(start + TILE, T)
-        first_key = None if inputs.first_key is None else inputs.first_key[:, start:end]
-        keys, no_table = k_gate[:, :, :end], q.new_zeros(1, 1, 1, npos, dtype=torch.float32)
-        block = cope.Inputs(q[:, :, start:end], keys, keys, None, None, no_table, first_key, inputs.scale, inputs.reach)
-        with torch.autocast(q.device.type, enabled=False):
-            terms = cope.reference(block)
-        visible = cope.visible_keys(end - start, end, first_key, q.device).expand(B, H, -1, -1)
-        opened += float(terms.gates.sum())
-        pairs += float(visible.sum())
-        newest = slice(TILE - 1, start, TILE)  # each earlier tile's last key, which has its least counts
-        band += B * H + float((visible & (terms.positions < npos - 1))[..., newest].any(2).sum())
-        tiles += B * H + float(visible[..., newest].any(2).sum())
-    return opened / pairs, band / tiles
+        for heads in torch.arange(H, device=inputs.q.device).split(heads_at_once):
+            totals += block_totals(inputs, npos, heads, start, min(start + TILE, T))
+    opened, pairs, band_tiles, tiles = totals.tolist()
+    return opened / pairs, band_tiles / tiles
+
+
+def block_totals(inputs: cope.Inputs, npos: int, heads: Tensor, start: int, end: int) -> Tensor:
+    """For these heads' queries from start to end: the sum of the gates, the pairs, the band's tiles, and all tiles."""
+    k_gate = inputs.k if inputs.k_gate is None else inputs.k_gate
+    q = inputs.q[:, heads, start:end]
+    keys = k_gate[:, heads // (inputs.q.size(1) // k_gate.size(1)), :end]
+    first_key = None if inputs.first_key is None else inputs.first_key[:, start:end]
+    no_table = q.new_zeros(1, 1, 1, npos, dtype=torch.float32)
+    with ops.no_autocast(q.device):
+        terms = cope.reference(cope.Inputs(q, keys, keys, None, None, no_table, first_key, inputs.scale, inputs.reach))
+    visible = cope.visible_keys(end - start, end, first_key, q.device).expand_as(terms.gates)  # (B, H, Tq, Tk)
+
+    newest = slice(TILE - 1, start, TILE)  # each earlier tile's last key, which has its least counts
+    seen, below_cap = visible[..., newest], terms.positions[..., newest] < npos - 1
+    diagonal = len(q) * len(heads)
+    band_tiles, tiles = diagonal + (seen & below_cap).any(2).sum(), diagonal + seen.any(2).sum()
+    return torch.stack([terms.gates.sum(), visible.sum(), band_tiles, tiles])
 
 
 def band_share(q: Tensor, k_gate: Tensor, npos: int, reach: int | None = None) -> float:

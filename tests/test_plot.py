@@ -13,6 +13,7 @@ import torch
 from nanocope import eval as evaluate
 from nanocope import plot, train
 from nanocope.analysis import counts, figures, probe
+from nanocope.analysis.curves import read_curves
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
 from nanocope.model import GPT, GPTConfig
@@ -44,22 +45,29 @@ def page_data(path):
     "variant",
     [{"pos": pos} for pos in ("cope", "cope+abs", "cope+rel", "cope+rope")]
     + [{"cope_gate": "separate"}, {"cope_gate": "values"}, {"cope_kind": "alibi"}, {"cope_kind": "mlp"}]
-    + [{"cope_scaled": True}, {"cope_shared": False}, {"cope_every": 2}],
+    + [{"cope_scaled": True}, {"cope_shared": False}, {"cope_every": 2}, {"cope_kind": "sinusoidal"}]
+    + [{"n_kv_head": 2, "pos": "cope+rope", "norm": "rms"}, {"length_correction": True, "train_length": 4}]
+    + [{"window": 12}, {"mask_documents": True, "eot": 8}, {"cope_reach": 5}],
     ids=str,
 )
 @torch.no_grad()
 def test_the_attention_shown_is_the_one_that_the_model_uses(variant):
     torch.manual_seed(0)
-    model = GPT(GPTConfig(vocab_size=9, n_layer=3, n_head=2, n_embd=16, npos=5, **variant))
+    model = GPT(GPTConfig(vocab_size=9, n_layer=3, n_head=4, n_embd=32, npos=5, **variant))
     for weight in model.parameters():
         weight.normal_(std=0.5)
-    ids, outputs = torch.randint(9, (1, 20)), []
+    ids, outputs = torch.randint(8, (1, 20)), []
+    ids[0, 2] = 8
     model.h[2].attn.c_proj.register_forward_pre_hook(lambda _, args: outputs.append(args[0]))
-    v = probe.layers(model, ids)[2].v
+    v = probe.layers(model, ids)[2].inputs.v[0, 1 // (4 // variant.get("n_kv_head", 4))]
     (head,) = counts.heads(model, ids[0].tolist(), [2], [1])
-    np.testing.assert_allclose(head.attention @ v[0, 1].numpy(), outputs[0][0, :, 8:], atol=1e-5)
-    assert head.counts[10, 7] == pytest.approx(min(4, head.gates[10, 7:11].sum())) and head.counts.max() == 4
-    assert not any(np.triu(values, 1).any() for values in head[1:])
+    np.testing.assert_allclose(head.attention @ v.numpy(), outputs[0][0, :, 8:16], atol=1e-5)
+    expected = head.gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=4)
+    expected[np.tri(20, k=-variant.get("cope_reach", 20), dtype=bool)] = 4
+    np.testing.assert_allclose(head.counts, expected * head.seen, atol=1e-5)
+    assert head.seen[19].argmax() == (8 if "window" in variant else 3 if "eot" in variant else 0)
+    assert not any(values[~head.seen].any() or np.triu(values, 1).any() for values in head[1:])
+    np.testing.assert_allclose(head.by_position.sum(1), 1, atol=1e-5)
 
 
 def test_position_alone_leaves_out_the_content():
@@ -72,11 +80,17 @@ def test_position_alone_leaves_out_the_content():
 def test_the_summary_of_a_head_that_counts_letters():
     tokens = list("A.B.A.B.")
     gates = np.tril(np.tile([1, 0, 1, 0], (8, 2)))
-    head = counts.Head("", gates, gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=3), gates, gates)
+    head = counts.Head("", gates, gates[:, ::-1].cumsum(1)[:, ::-1].clip(max=3), gates, gates, np.tri(8, dtype=bool))
     assert counts.summary(head, tokens, 3) == (
         "mean gate 0.56; cap reached in 6 tokens (50% of queries); opens most on  A 1.00  B 1.00  . 0.00"
     )
     assert "cap not reached" in counts.summary(head, tokens, 4)
+
+    seen = head.seen & ~np.tri(8, k=-2, dtype=bool)  # a window of two tokens, which holds one letter
+    head = counts.Head("", gates * seen, (gates * seen)[:, ::-1].cumsum(1)[:, ::-1] * seen, gates, gates, seen)
+    assert counts.summary(head, tokens, 1) == (
+        "mean gate 0.53; cap reached in 2 tokens (100% of queries); opens most on  A 1.00  B 1.00  . 0.00"
+    )
 
 
 def test_labels_are_visible_and_whole():
@@ -99,7 +113,7 @@ def test_awkward_text_stays_text(text_run, tmp_path, capsys):
 
 
 def test_a_task_brings_its_own_example(tmp_path, monkeypatch):
-    monkeypatch.setattr(plot, "_DRAWN", 1)
+    monkeypatch.setattr(plot, "HEADS_DRAWN", 1)
     out = small_run(tmp_path, "--task=selective_copy", "--task_size=4", "--cope_every=2")
     plot.main([f"--out_dir={out}", f"--picture={tmp_path / 'new/a.svg'}"])
     data = page_data(tmp_path / "new/a.html")
@@ -110,7 +124,7 @@ def test_a_task_brings_its_own_example(tmp_path, monkeypatch):
 
 
 def test_a_model_without_cope_is_refused(tmp_path):
-    with pytest.raises(UserError, match=r"no CoPE \(pos=rope\)"):
+    with pytest.raises(UserError, match=r"no CoPE \(pos=rope\).*--pos=cope\+rope"):
         plot.main([f"--out_dir={small_run(tmp_path, '--task=flipflop', '--pos=rope')}"])
 
 
@@ -124,6 +138,7 @@ def test_a_model_without_cope_is_refused(tmp_path):
         (["--picture=a.html"], "must end in .png"),
         (["--start=two", "words"], "Quote the text"),
         (["nowhere"], "there is no nowhere"),
+        (["--figures=lr"], "runs that you name"),
     ],
 )
 def test_mistakes_are_explained(text_run, flags, message):
@@ -132,17 +147,32 @@ def test_mistakes_are_explained(text_run, flags, message):
 
 
 def test_curves(text_run, tmp_path):
-    lengths, other = str(tmp_path / "lengths.json"), tmp_path / "other.jsonl"
-    results = evaluate.main([f"--out_dir={text_run}", "--lengths=4,8", f"--json={lengths}"])
+    measured, other = str(tmp_path / "measured.json"), tmp_path / "other.jsonl"
+    sizes = "--lengths=4,8", "--contexts=2,8", "--distances=16"
+    rows = evaluate.main([f"--out_dir={text_run}", *sizes, f"--json={measured}"])
     other.write_text('{"step": 5, "loss": 2, "lr": 1, "error/id": 50}\n{"step": 6, "lo')  # still being written
-    names = [str(text_run), str(other), lengths]
-    curves = plot._curves(names)
-    assert curves.pop(("length", "loss")) == {lengths: [(r["length"], r["loss"]) for r in results]}
+    names = [str(text_run), str(other), measured]
+    curves = read_curves(names, [])
+    for x, y in ("length", "loss"), ("context", "loss"), ("distance", "gain"):
+        assert curves.pop((x, y)) == {measured: [(row[x], row[y]) for row in rows if x in row]}
+    assert [x for x, _ in curves.pop(("position", "loss"))[measured]] == [1, 2, 4, 8]
     assert curves.pop(("step", "error/id")) == {str(other): [(5, 50)]}
     steps = {y: [[x for x, _ in points] for points in runs.values()] for (_, y), runs in curves.items()}
-    assert steps == {"loss": [[1, 2], [5]], "val_loss": [[0, 2]]}
-    plot.main([*names, f"--picture={tmp_path / 'a.svg'}"])
-    assert f"<!-- {text_run} -->" in (tmp_path / "a.svg").read_text("utf-8")  # the legend
+    evaluated = "val_loss", "mean_gate", "band_share", "mean_gate/layer0", "mean_gate/layer1"
+    assert steps == {"loss": [[1, 2], [5]], "grad_norm": [[1, 2]]} | {key: [[0, 2]] for key in evaluated}
+
+    assert set(read_curves(names, ["lr", "error"])) == {("step", "lr"), ("step", "error/id")}
+    with pytest.raises(UserError, match="no figure rate; figures takes .* lr, "):
+        read_curves(names, ["loss", "rate"])
+    plot.main([*names, "--figures=loss,mean_gate", f"--picture={tmp_path / 'a.svg'}"])
+    texts = re.findall("<!-- (.*) -->", (tmp_path / "a.svg").read_text("utf-8"))
+    assert texts.count(str(text_run)) == 2 and {"mean gate by layer", "loss on the same targets"} <= set(texts)
+
+
+def test_a_mixtures_parts_are_curves_of_their_own(tmp_path):
+    path = tmp_path / "a.json"
+    path.write_text(json.dumps([{"context": 8, "loss": n, "part": f"p{n}"} for n in (1, 2)]), "utf-8-sig")
+    assert read_curves([str(path)], []) == {("context", "loss"): {f"{path} (p{n})": [(8, n)] for n in (1, 2)}}
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\n", b"words\n", b"[1]", b'[{"val_loss": 1}]', b'{"step": 1}\n'])
@@ -168,7 +198,8 @@ document.body.textContent = JSON.stringify(seen);
 @pytest.mark.heavy
 def test_the_page_in_a_browser(text_run, tmp_path):
     browser = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    plot.main([f"--out_dir={text_run}", f"--start={AWKWARD}", "--layers=1", f"--picture={tmp_path / 'a.png'}"])
+    look = "--layers=1", "--window=12", "--cope_reach=8", f"--picture={tmp_path / 'a.png'}"
+    plot.main([f"--out_dir={text_run}", f"--start={AWKWARD}", *look])
     page = tmp_path / "a.html"
     tokens = page_data(page)["tokens"]
     page.write_text(page.read_text("utf-8") + POINTING, "utf-8")
@@ -178,10 +209,10 @@ def test_the_page_in_a_browser(text_run, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    model = loading.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"))
+    model = loading.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"), window=12, cope_reach=8)
     (head,) = counts.heads(model, list(AWKWARD.encode()), [1], [1])
     assert seen["tokens"] == tokens and seen["held"] == seen["rows"][20]
     shown = [[float(count or 0) for count in row] for row in seen["rows"]]
     np.testing.assert_allclose(shown, head.counts, atol=0.051)  # they are shown to one decimal
     readout = [float(number) for number in re.findall(r"[\d.]+", seen["readout"])]
-    np.testing.assert_allclose(readout, [20, 17, *(values[20, 17] for values in head[1:])], atol=0.0051)
+    np.testing.assert_allclose(readout, [20, 17, *(values[20, 17] for values in head[1:5])], atol=0.0051)
