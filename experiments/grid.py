@@ -4,17 +4,20 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 SEEDS = 1, 2, 3  # the search for the learning rate uses the first
 TASK_RATES = 1.5e-3, 3e-3, 6e-3
 TEXT_RATES = 2e-3, 5e-3, 1.2e-2
-LENGTHS = [64, 128, 256, 512, 1024]
+CONTEXTS = 64, 256, 1024, 4096, 16384
+DISTANCES = 32, 128, 512
 ENCODINGS = "cope", "abs", "rel", "rope", "alibi", "none"
+RIVALS = "cope", "rel", "rope", "alibi"  # those that go beyond their training length
 
 PINNED = dict(
     optimizer="muon", schedule="linear", flat_fraction=0.4, warmup_iters=20, min_lr=0, weight_decay=0,
     beta1=0.9, beta2=0.95, grad_clip=1, gradient_accumulation_steps=1, dropout=0, bias=False,
+    length_correction=False,
     device="cpu", dtype="float32", compile=False, eval_interval=10**6, eval_iters=1, log_interval=1,
 )  # fmt: skip
 TASK: dict[str, Any] = dict(n_layer=2, n_head=2, n_embd=64, init_std=0.05, npos=64, rel_max=127, batch_size=16)
@@ -26,6 +29,9 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "npos 4": dict(npos=4),
     "npos 64": dict(npos=64),
     "uncapped": dict(npos=257),
+    "npos 64, reach 256": dict(npos=64, cope_reach=256),
+    "npos 64, reach 64": dict(npos=64, cope_reach=64),
+    "sinusoidal table": dict(cope_kind="sinusoidal"),
     "separate gate keys": dict(cope_gate="separate"),
     "value gates": dict(cope_gate="values"),
     "a table per layer": dict(cope_shared=False),
@@ -40,6 +46,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+def digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+
+
 @dataclass
 class Arm:
     """One row of a table: a search over `rates` on the first seed, then the other seeds at the best rate."""
@@ -50,73 +60,148 @@ class Arm:
     measure: dict[str, Any] = field(default_factory=dict)  # for eval.py
     seeds: tuple[int, ...] = SEEDS
     rates: tuple[float, ...] = TASK_RATES
-    start: "Arm | None" = None  # trained first, with the same rate and seed, to give the first weights
+    start: "Arm | None" = None  # trained first, with the same rate and seed, to give the initial weights
 
     @property
     def settings(self) -> dict[str, Any]:
         return PINNED | self.train | {"lr_decay_iters": self.train["max_iters"]}
 
     @property
-    def evaluation(self) -> dict[str, Any]:
-        """Absolute positions end at the training length."""
-        return self.measure | (
-            {"lengths": [self.train["block_size"]]} if "abs" in self.train["pos"] and "lengths" in self.measure else {}
-        )
+    def training_digest(self) -> str:
+        return digest_of(self.settings, self.start.training_digest if self.start else None)
 
     @property
     def digest(self) -> str:
         """Changed settings make the stored numbers stale."""
-        parts = [self.settings, self.evaluation, *([self.start.digest] if self.start else [])]
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:8]
+        return digest_of(self.training_digest, self.measure)
 
     def folder(self, out_dir: str, rate: float, seed: int) -> Path:
-        return Path(out_dir, self.table, f"{self.digest}-{rate}-{seed}")
+        return Path(out_dir, self.table, f"{self.training_digest}-{rate}-{seed}")
 
 
-def records(arm: Arm, path: Path) -> list[dict[str, Any]]:
-    lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    return [record for record in lines if record["settings"] == arm.digest]
+@dataclass
+class View:
+    """A row that needs no training of its own: an arm's models at their best rate, measured in another way."""
+
+    table: str
+    name: str
+    arm: Arm
+    kind: Literal["contexts", "distances", "correction"]  # experiments/measures.py has a function for each
+    sizes: tuple[int, ...] = ()  # the contexts or distances
+    changes: dict[str, Any] = field(default_factory=dict)  # to the model's options
+    stretch: Literal["", "rope_factor", "rope_theta"] = ""  # the option that fits RoPE to each size
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.arm.training_digest, self.kind, self.sizes, self.changes, self.stretch)
+
+
+def records(row: Arm | View, results: Path) -> dict[tuple[float, int], dict[str, Any]]:
+    """The row's stored runs, by learning rate and seed."""
+    path = results / f"{row.table}.jsonl"
+    stored = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+    return {(record["rate"], record["seed"]): record for record in stored if record["settings"] == row.digest}
+
+
+def best_rate(arm: Arm, results: Path) -> float | None:
+    """None until the search is complete."""
+    runs = records(arm, results)
+    if any((rate, arm.seeds[0]) not in runs for rate in arm.rates):
+        return None
+    return min(arm.rates, key=lambda rate: runs[rate, arm.seeds[0]]["search_loss"])
 
 
 def arms() -> list[Arm]:
+    return [*task_arms(), *text_arms()]
+
+
+def task_arms() -> list[Arm]:
     grid: list[Arm] = []
 
-    def task(table: str, encodings: tuple[str, ...], examples: int, cope: dict[str, Any], **train: Any) -> None:
+    def task(table: str, encodings: tuple[str, ...], examples: int, own: dict[str, dict], **train: Any) -> None:
+        """`own` has the settings that only one encoding gets."""
         rates = train.pop("rates", TASK_RATES)
         for pos in encodings:
-            own = {"pos": pos} | (cope if "cope" in pos else {})
-            grid.append(Arm(table, pos, TASK | train | own, {"examples": examples}, rates=rates))
+            settings = TASK | train | {"pos": pos} | own.get(pos.partition("+")[0], {})
+            grid.append(Arm(table, pos, settings, {"examples": examples}, rates=rates))
 
     small = {"npos": 16}  # rows that training never reaches stay at zero, and mislead on the denser splits
     flipflop: dict[str, Any] = dict(task="flipflop", batch_size=8, max_iters=1000)
-    task("flipflop", ENCODINGS, 500, small, **flipflop, task_size=128)
+    task("flipflop", ENCODINGS, 500, {"cope": small}, **flipflop, task_size=128)
     # The rule is found only while examples are short, and at a high rate long ones undo it.
     flipflop |= dict(max_iters=2000, task_ramp=1900, flat_fraction=0, rates=(1e-3, 2e-3, 4e-3))
-    task("flipflop_512", ("cope", "rope"), 300, small, **flipflop, task_size=512)
+    task("flipflop_512", ("cope", "rope"), 300, {"cope": small}, **flipflop, task_size=512)
     copy: dict[str, Any] = dict(task="selective_copy", task_size=32, task_ramp=700, max_iters=1000)
     task("selective_copy", ENCODINGS, 200, {}, **copy)
     task("counting", ENCODINGS, 1000, {}, task="counting", task_size=64, task_pass=10, **small, max_iters=1500)
     words: dict[str, Any] = dict(task="word_count", task_size=4, task_ramp=700, max_iters=2000)
-    task("word_count", ("cope", "cope+rope", "rope"), 500, small, **words, dataset="shakespeare_char")
+    task("word_count", ("cope", "cope+rope", "rope"), 500, {"cope": small}, **words, dataset="shakespeare_char")
+
+    capped: dict[str, dict] = {"cope": small, "rel": {"rel_max": 47}}  # so that training reaches rel's last row too
+    task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=1000, max_iters=2000)
+    task("argument", RIVALS, 500, capped, task="argument", task_size=6, max_iters=1000)
 
     for n in 1, 3, 5:
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
         train |= dict(task_ramp=1450, max_iters=1500)
-        grid.append(Arm("counting_512", f"cope, {n} variable" + "s" * (n > 1), train, {"examples": 500}))
+        name = "cope, 1 variable" if n == 1 else f"cope, {n} variables"
+        grid.append(Arm("counting_512", name, train, {"examples": 500}))
 
     train = TASK | copy | dict(pos="cope", npos=320)
-    start = Arm("selective_copy_256", "32 letters", train, {"examples": 1})
+    start = Arm("selective_copy_256", "32 letters", train)
     train = train | dict(task_size=256, task_ramp=0, batch_size=4, max_iters=2000)
     grid.append(Arm("selective_copy_256", "cope", train, {"examples": 100}, SEEDS[:1], (3e-3,), start))
+    return grid
 
+
+def text_arms() -> list[Arm]:
+    grid, measure = [], {"max_tokens": 32768}
     for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
-        train, measure = TEXT | dict(dataset=dataset, max_iters=800), dict(lengths=LENGTHS, max_tokens=32768)
-        grid += [Arm(table, pos, train | {"pos": pos}, measure, rates=TEXT_RATES) for pos in ENCODINGS[:5]]
+        train = TEXT | dict(dataset=dataset, max_iters=800)
+        grid += [Arm(table, pos, train | {"pos": pos}, measure, rates=TEXT_RATES) for pos in (*RIVALS, "abs")]
+    train = TEXT | dict(pos="cope", dataset="repeats", max_iters=800)
+    grid.append(Arm("repeats", "cope", train, measure, rates=(5e-3,)))
 
+    train = TEXT | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
     for name, change in VARIANTS.items():  # at the rate that CoPE's search on this text chose
-        train = TEXT | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
-        lengths = [256] if name in ("uncapped", "cope+rel", "CoPE-MLP") else [256, 16384]
-        grid.append(
-            Arm("variants", name, train | change, dict(lengths=lengths, max_tokens=32768), SEEDS[:1], (1.2e-2,))
-        )
+        grid.append(Arm("variants", name, train | change, measure, SEEDS[:1], (1.2e-2,)))
+    return grid
+
+
+def views() -> list[View]:
+    grid, arm = [], {(arm.table, arm.name): arm for arm in arms()}
+    corrected = {"length_correction": True}
+    ways: list[tuple[str, str, dict[str, Any]]] = [
+        ("cope", "cope", {}),
+        ("cope, corrected", "cope", dict(changes=corrected)),
+        ("rel", "rel", {}),
+        ("rel, corrected", "rel", dict(changes=corrected)),
+        ("alibi", "alibi", {}),
+        ("rope", "rope", {}),
+        ("rope, larger theta", "rope", dict(stretch="rope_theta")),
+        ("rope, YaRN", "rope", dict(stretch="rope_factor")),
+        ("rope, window of 64", "rope", dict(changes={"window": 64})),
+    ]
+    for table in "text", "code":
+        for name, pos, way in ways:
+            sizes = CONTEXTS if pos == "cope" or name == "rel, corrected" else CONTEXTS[:-1]  # the last costs most
+            grid.append(View(f"{table}_contexts", name, arm[table, pos], "contexts", sizes, **way))
+            grid.append(View(f"{table}_retrieval", name, arm[table, pos], "distances", DISTANCES, **way))
+
+    for name, pos, way in ways[:2]:
+        grid.append(View("repeats_retrieval", name, arm["repeats", pos], "distances", (*DISTANCES, 2048), **way))
+
+    for table in "selective_copy", "word_count", "recall", "argument":  # the others have no longer split
+        for pos in ("cope", "rel") if table in ("recall", "argument") else ("cope",):
+            grid.append(View("corrected_tasks", f"{table}, {pos}", arm[table, pos], "correction"))
+
+    # A reach of 256 changes nothing in training on 256 tokens, so without it that model is the plain one.
+    for name, variant, changes in [
+        ("npos 64", "npos 64, reach 256", {"cope_reach": 0}),
+        ("npos 64, reach 256", "npos 64, reach 256", {}),
+        ("npos 64, reach 64", "npos 64, reach 64", {}),
+        ("sinusoidal table", "sinusoidal table", {}),
+    ]:
+        for label, change in (name, changes), (f"{name}, corrected", changes | corrected):
+            grid.append(View("reach", label, arm["variants", variant], "contexts", CONTEXTS[1:-1], change))
     return grid

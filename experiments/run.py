@@ -3,7 +3,10 @@
 import contextlib
 import json
 import multiprocessing
+import random
+import string
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -16,92 +19,93 @@ import torch
 if not __package__:  # run as a script
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from nanocope import bench, eval, train
-from nanocope.analysis import probe
+from nanocope import eval, train
 from nanocope.cli.errors import require, run
-from nanocope.configurator import configure
+from nanocope.configurator import PathText, configure
 from nanocope.data import prepare_text
-from nanocope.data.loader import open_dataset
-from nanocope.experiments import grid, tables
-from nanocope.training import checkpoint, loading, logs
-from nanocope.training.backend import attention_backend
-
-__all__: list[str] = []
+from nanocope.experiments import grid, measures, tables
+from nanocope.training import loading, logs
+from nanocope.training.runtime import DeviceOptions, Runtime
 
 
 @dataclass
-class _Config:
+class ExperimentsConfig:
     """python experiments/run.py [--key=value ...]"""
 
     only: list[str] = field(default_factory=list)  # tables to run, as in flipflop,text; by default all
     jobs: int = 2  # runs side by side, on one thread each
-    out_dir: str = "out-experiments"  # for the checkpoints and logs
-    results: str = str(Path(__file__).parent / "results")  # a file per table; a run that is in it is skipped
-    page: str = str(Path(__file__).parents[1] / "docs/results.md")  # its marked tables are rewritten
+    out_dir: PathText = "out-experiments"  # for the checkpoints and logs
+    results: PathText = str(Path(__file__).parent / "results")  # a file per table; a run that is in it is skipped
+    page: PathText = str(Path(__file__).parents[1] / "docs/results.md")  # its marked tables are rewritten
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
-    return [f"--{k}={','.join(map(str, v)) if isinstance(v, list) else v}" for k, v in settings.items()]
+def flags(settings: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value}" for key, value in settings.items()]
 
 
-def _train(arm: grid.Arm, rate: float, seed: int, cfg: _Config) -> list[dict[str, Any]]:
-    """Train, or continue training, and return what eval.py measures."""
-    folder, settings = arm.folder(cfg.out_dir, rate, seed), arm.settings | dict(learning_rate=rate, seed=seed)
-    folder.mkdir(parents=True, exist_ok=True)
+def trained(arm: grid.Arm, rate: float, seed: int, out_dir: str) -> Path:
+    """The run's folder, after whatever training it still lacked."""
+    folder = arm.folder(out_dir, rate, seed)
+    settings = arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder)
     if arm.start:
-        _train(arm.start, rate, seed, cfg)
-        settings["init_from"] = arm.start.folder(cfg.out_dir, rate, seed) / "ckpt.pt"
+        settings["init_from"] = trained(arm.start, rate, seed, out_dir) / "ckpt.pt"
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train.main([*_flags(settings), f"--out_dir={folder}", "--init_from=auto"])
-        return eval.main(_flags(arm.evaluation | dict(out_dir=folder, device="cpu")))
+        train.main([*flags(settings), "--init_from=auto"])
+    return folder
 
 
-def _one_run(arm: grid.Arm, rate: float, seed: int, cfg: _Config) -> dict[str, Any]:
-    path = Path(cfg.results, f"{arm.table}.jsonl")
-    for record in grid.records(arm, path):
-        if (record["rate"], record["seed"]) == (rate, seed):
-            return record
-    started, folder = time.process_time(), arm.folder(cfg.out_dir, rate, seed)
-    scores = _train(arm, rate, seed, cfg)
+def measure_arm(arm: grid.Arm, folder: Path, rt: Runtime) -> dict[str, Any]:
+    with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
+        (scores,) = eval.main(flags(arm.measure | dict(out_dir=folder, device="cpu")))
     if "task" in arm.train:  # examples of their own, apart from the reported ones
-        search_loss = scores[0].pop("val_loss")
-    else:  # the run is shorter than an epoch, so its last batches were new to it
-        log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-        search_loss = mean(line["loss"] for line in log[-len(log) // 10 :])
-    record = dict(arm=arm.name, settings=arm.digest, rate=rate, seed=seed, search_loss=search_loss, scores=scores)
-    facts = logs.environment(torch.device("cpu"))
-    record |= {"cpu_seconds": round(time.process_time() - started)} | {k: facts[k] for k in ("torch", "hardware")}
-    with path.open("a") as file:
-        file.write(json.dumps(record) + "\n")
-    print(f"{arm.table}, {arm.name}, rate {rate}, seed {seed}: {record['cpu_seconds']} s", flush=True)
-    return record
+        return {"search_loss": scores.pop("val_loss"), "scores": scores}
+
+    # The run is shorter than an epoch, so its last batches were new to it.
+    log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
+    scores = {"loss": scores["loss"]}
+    if arm.table == "variants":
+        scores |= measures.variant_facts(arm.train["dataset"], loading.load_trained(folder), rt)
+    return {"search_loss": mean(line["loss"] for line in log[-len(log) // 10 :]), "scores": scores}
 
 
-def _one_arm(arm: grid.Arm, cfg: _Config) -> None:
+def run_once(row: grid.Arm | grid.View, rate: float, seed: int, cfg: ExperimentsConfig) -> None:
+    if (rate, seed) in grid.records(row, Path(cfg.results)):
+        return
+    started, rt = time.process_time(), Runtime(DeviceOptions(device="cpu"))
+    record: dict[str, Any] = {"arm": row.name, "settings": row.digest, "rate": rate, "seed": seed}
+    if isinstance(row, grid.Arm):
+        record |= measure_arm(row, trained(row, rate, seed, cfg.out_dir), rt)
+    else:
+        state = loading.load_trained(trained(row.arm, rate, seed, cfg.out_dir))
+        record["scores"] = measures.BY_KIND[row.kind](row, state, rt)
+    record["cpu_seconds"] = round(time.process_time() - started)
+    facts = logs.environment(rt.device)
+    with Path(cfg.results, f"{row.table}.jsonl").open("a") as file:
+        file.write(json.dumps(record | {"torch": facts["torch"], "hardware": facts["hardware"]}) + "\n")
+    print(f"{row.table}, {row.name}, rate {rate}, seed {seed}: {record['cpu_seconds']} s", flush=True)
+
+
+def run_arm(arm: grid.Arm, views: list[grid.View], cfg: ExperimentsConfig) -> None:
+    """The search, the other seeds, and then the views. One process does all that touches an arm's folders."""
     torch.set_num_threads(1)
-    best = min(arm.rates, key=lambda rate: _one_run(arm, rate, arm.seeds[0], cfg)["search_loss"])
-    for seed in arm.seeds[1:]:
-        _one_run(arm, best, seed, cfg)
+    for rate in arm.rates:
+        run_once(arm, rate, arm.seeds[0], cfg)
+    best = grid.best_rate(arm, Path(cfg.results))
+    assert best is not None
+    for row in arm, *views:
+        for seed in arm.seeds:
+            run_once(row, best, seed, cfg)
 
 
-def _costs(arms: list[grid.Arm], cfg: _Config) -> None:
-    """Time the trained variants in turns, now that nothing else runs, and find their near bands at 1,024."""
-    device, calls, facts = torch.device("cpu"), {}, {}
-    for arm in arms:
-        folder = arm.folder(cfg.out_dir, arm.rates[0], arm.seeds[0])
-        if not (folder / "ckpt.pt").exists():  # its numbers were stored, but its weights are gone
-            _train(arm, arm.rates[0], arm.seeds[0], cfg)
-        model = loading.restore(checkpoint.load(folder / "ckpt.pt"), device)
-        c, ids = model.config, torch.tensor(open_dataset(arm.train["dataset"]).val.read(0, 1025))
-        layers = probe.layers(model, ids[None, : c.block_size if "abs" in c.pos else 1024]).values()
-        shares = [probe.gate_summary(x.inputs, c.npos)[1] for x in layers]
-        path = attention_backend(c, device, torch.float32).name
-        facts[arm.name] = {"path": path, "near_share": mean(shares) if shares and "abs" not in c.pos else None}
-        batch = ids[:-1].view(-1, c.block_size), ids[1:].view(-1, c.block_size)
-        calls[arm.name] = lambda model=model, batch=batch: model(*batch)[1].backward()
-    cells = bench.race(calls, 9, device)  # type: ignore[arg-type]
-    costs = {"environment": logs.environment(device), "variants": {name: facts[name] | cells[name] for name in facts}}
-    Path(cfg.results, "costs.json").write_text(json.dumps(costs, indent=1) + "\n")
+def repeats() -> str:
+    """Random letters in which strings come twice, so that a model can do nothing but learn to copy."""
+    rng = random.Random(0)
+
+    def letters(fewest: int, most: int) -> str:
+        return "".join(rng.choices(string.ascii_letters, k=rng.randint(fewest, most)))
+
+    return "".join(text + letters(0, 16) + text for text in (letters(8, 24) for _ in range(25000)))
 
 
 def prepare_data(datasets: set[str]) -> None:
@@ -109,23 +113,31 @@ def prepare_data(datasets: set[str]) -> None:
         train.prepare_demo_data()
     if "shakespeare_char" in datasets and not Path("data/shakespeare_char/meta.json").exists():
         prepare_text.main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
+    if "repeats" in datasets and not Path("data/repeats/meta.json").exists():
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "repeats.txt").write_text(repeats())
+            prepare_text.main([folder, "--tokenizer=char", "--out_dir=data/repeats"])
 
 
 def main(argv: list[str]) -> None:
-    cfg, arms = configure(_Config, argv), grid.arms()
-    names = list(dict.fromkeys(arm.table for arm in arms))
+    cfg = configure(ExperimentsConfig, argv)
+    results, rows = Path(cfg.results), [*grid.arms(), *grid.views()]
+    names = list(dict.fromkeys(row.table for row in rows))
     require(set(cfg.only) <= set(names), f"only takes some of {','.join(names)}, not {','.join(cfg.only)}")
     require(cfg.jobs > 0, f"jobs must be at least 1, not {cfg.jobs}")
-    arms = [arm for table in cfg.only or names for arm in arms if arm.table == table]
-    Path(cfg.results).mkdir(parents=True, exist_ok=True)
-    lacking = [arm for arm in arms if arm not in [row[0] for row in tables.finished(arm.table, Path(cfg.results))]]
-    prepare_data({arm.train.get("dataset", "") for arm in lacking})
+    results.mkdir(parents=True, exist_ok=True)
+
+    lacking = [row for row in rows if row.table in (cfg.only or names) and not tables.finished(row, results)]
+    work = []
+    for arm in grid.arms():
+        views = [row for row in lacking if isinstance(row, grid.View) and row.arm == arm]
+        if views or arm in lacking:
+            work.append((arm, views))
+    prepare_data({arm.train.get("dataset", "") for arm, _ in work})
     with ProcessPoolExecutor(cfg.jobs, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_one_arm, lacking, [cfg] * len(lacking)))
-    if (variants := [arm for arm in arms if arm.table == "variants"]) and not Path(cfg.results, "costs.json").exists():
-        prepare_data({variants[0].train["dataset"]})
-        _costs(variants, cfg)
-    tables.write(Path(cfg.results), Path(cfg.page))
+        for job in [pool.submit(run_arm, arm, views, cfg) for arm, views in work]:
+            job.result()
+    tables.write(results, Path(cfg.page))
 
 
 if __name__ == "__main__":

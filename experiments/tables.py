@@ -1,73 +1,96 @@
 """Rewrite the tables and the figure of docs/results.md from the stored runs. Its prose is left alone."""
 
-import json
 import re
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from nanocope.cli.errors import extra
+from nanocope.analysis import figures
 from nanocope.experiments import grid
 
-Row = tuple[grid.Arm, float, list[list[dict[str, Any]]]]  # an arm, its best rate, and each seed's scores
+Scores = dict[str, Any]  # of one run
 
 
-def finished(table: str, results: Path) -> list[Row]:
-    rows = []
-    for arm in (arm for arm in grid.arms() if arm.table == table):
-        runs = {(r["rate"], r["seed"]): r for r in grid.records(arm, results / f"{table}.jsonl")}
-        search = {rate: runs[rate, arm.seeds[0]]["search_loss"] for rate in arm.rates if (rate, arm.seeds[0]) in runs}
-        best = min(search, key=search.__getitem__, default=0.0)
-        if len(search) == len(arm.rates) and all((best, seed) in runs for seed in arm.seeds):
-            rows.append((arm, best, [runs[best, seed]["scores"] for seed in arm.seeds]))
-    return rows
+def finished(row: grid.Arm | grid.View, results: Path) -> list[dict[str, Any]]:
+    """Each seed's record at the best rate, or none if any is missing."""
+    arm = row if isinstance(row, grid.Arm) else row.arm
+    runs, wanted = grid.records(row, results), [(grid.best_rate(arm, results), seed) for seed in arm.seeds]
+    return [run for key, run in sorted(runs.items()) if key in wanted] if runs.keys() >= set(wanted) else []
 
 
-def spread(values: list[float], digits: int) -> str:
-    return f"{mean(values):.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(values) > 1 else "")
+def rows_of(table: str) -> list[grid.Arm | grid.View]:
+    rows: list[grid.Arm | grid.View] = [*grid.arms(), *grid.views()]
+    return [row for row in rows if row.table == table]
 
 
-def task_cells(seeds: list[list[dict[str, Any]]]) -> dict[str, str]:
-    scores = [only for (only,) in seeds]
-    splits = [key.partition("/")[2] for key in scores[0] if key.startswith("error/")]
-    cells = {split: spread([s[f"error/{split}"] for s in scores], 2) for split in splits}
-    cells["worst"] = f"{max(s[f'error/{split}'] for s in scores for split in splits):.2f}"
-    means = (mean(s[f"sequence_error/{split}"] for s in scores) for split in splits)
-    return cells | {"per sequence": " / ".join(f"{x:.1f}" for x in means)}
+def spread(seeds: list[Scores], key: str, digits: int) -> str:
+    values = [scores[key] for scores in seeds]
+    return f"{mean(values):z.{digits}f}" + (f" ± {stdev(values):.{digits}f}" if len(values) > 1 else "")
 
 
-def text_cells(seeds: list[list[dict[str, Any]]]) -> dict[str, str]:
-    return {f"at {at[0]['length']:,}": spread([s["loss"] for s in at], 3) for at in zip(*seeds, strict=True)}
+def task_cells(seeds: list[Scores]) -> dict[str, str]:
+    splits = [key.removeprefix("error/") for key in seeds[0] if key.startswith("error/")]
+    cells = {split: spread(seeds, f"error/{split}", 2) for split in splits}
+    cells["worst"] = f"{max(scores[f'error/{split}'] for scores in seeds for split in splits):.2f}"
+    per_sequence = (mean(scores[f"sequence_error/{split}"] for scores in seeds) for split in splits)
+    return cells | {"per sequence": " / ".join(f"{error:.1f}" for error in per_sequence)}
+
+
+def text_cells(seeds: list[Scores]) -> dict[str, str]:
+    cells = {"loss": spread(seeds, "loss", 3)}
+    if "path" in seeds[0]:
+        share = seeds[0]["band_share"]
+        cells |= {"band share": "–" if share is None else f"{share:.0%}", "path": seeds[0]["path"]}
+    return cells
+
+
+def view_cells(view: grid.View, seeds: list[Scores]) -> dict[str, str]:
+    cells = {column: spread(seeds, column, 2 if view.kind == "correction" else 3) for column in seeds[0]}
+    if view.table.endswith("_contexts"):
+        for times, column in (64, "4,096"), (256, "16,384"):
+            if column in seeds[0]:
+                cells[f"worst at {times} ×"] = f"{max(scores[column] - scores['64'] for scores in seeds):+z.3f}"
+    return cells
 
 
 def markdown(table: str, results: Path) -> str:
-    costs = json.loads(path.read_text())["variants"] if (path := results / "costs.json").exists() else {}
-    rows = []
-    for arm, rate, seeds in finished(table, results):
-        row = {"": arm.name, "rate": f"{rate:g}"} | (task_cells if "task" in arm.train else text_cells)(seeds)
-        if table == "variants" and (cost := costs.get(arm.name)):
-            share = "–" if cost["near_share"] is None else f"{cost['near_share']:.0%}"
-            row |= {"path": cost["path"], "near band": share, "cost": f"{cost['ms'] / costs['rope']['ms']:.2f} ×"}
-        rows.append(row)
-    if not rows:
+    shown = []
+    for row in rows_of(table):
+        runs = finished(row, results)
+        if not runs:
+            continue
+        seeds = [run["scores"] for run in runs]
+        if isinstance(row, grid.View):
+            cells = view_cells(row, seeds)
+        else:
+            cells = {"rate": f"{runs[0]['rate']:g}"} | (task_cells(seeds) if "task" in row.train else text_cells(seeds))
+        shown.append({"": row.name} | cells)
+    if not shown:
         return "Not run yet.\n"
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns), *([row.get(column, "–") for column in columns] for row in rows)]
+    columns = list(dict.fromkeys(column for cells in shown for column in cells))
+    lines = [columns, ["---"] * len(columns), *([cells.get(column, "–") for column in columns] for cells in shown)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def draw(results: Path, path: Path) -> None:
-    figure = extra("matplotlib.figure").Figure(figsize=(9, 3.4), layout="constrained")
-    for axes, table in zip(figure.subplots(1, 2), ("text", "code"), strict=True):
-        for arm, _, seeds in finished(table, results):
-            lengths = [score["length"] for score in seeds[0]]
-            losses = [[score["loss"] for score in at] for at in zip(*seeds, strict=True)]
-            axes.errorbar(lengths, [*map(mean, losses)], [*map(stdev, losses)], marker="o", capsize=3, label=arm.name)
-        axes.set(title=table, xlabel="length (trained at 64)", ylabel="loss in nats", xscale="log")
-        axes.set_xticks(grid.LENGTHS, grid.LENGTHS)
-        axes.minorticks_off()
-    figure.axes[0].legend()
-    figure.savefig(path, dpi=100)
+    """The loss by context. An encoding has one colour, and is dashed where nothing helps it with the length."""
+    with figures.figure(path, 10, 4.2) as fig:
+        for ax, table in zip(fig.subplots(1, 2), ("text", "code"), strict=True):
+            lowest = []
+            for view in rows_of(f"{table}_contexts"):
+                assert isinstance(view, grid.View)
+                seeds = [run["scores"] for run in finished(view, results)]
+                if not seeds:
+                    continue
+                losses = [mean(scores[column] for scores in seeds) for column in seeds[0]]
+                style = {"rope_theta": ":", "rope_factor": "-."}.get(view.stretch, "-" if view.changes else "--")
+                color = f"C{grid.RIVALS.index(view.arm.name)}"
+                ax.plot(view.sizes, losses, style, color=color, marker=".", label=view.name)
+                lowest.append(min(losses))
+            ax.set(title=table, xlabel="tokens of context (trained on 64)", ylabel="loss on the same targets, in nats")
+            ax.set_ylim(min(lowest, default=0) - 0.03, min(lowest, default=0) + 0.5)  # RoPE leaves the picture
+            figures.size_axis(ax, grid.CONTEXTS)
+        fig.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
 
 
 def write(results: Path, page: Path) -> None:
@@ -75,5 +98,5 @@ def write(results: Path, page: Path) -> None:
         return f"<!-- {match[1]} -->\n{markdown(match[1], results)}<!-- end -->"
 
     page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S), "utf-8")
-    if finished("text", results):
+    if any(finished(view, results) for view in rows_of("text_contexts")):
         draw(results, page.with_name("lengths.png"))

@@ -3,17 +3,20 @@ import re
 from statistics import mean
 
 import pytest
-from support import ROOT, curve, flags
+from support import ROOT, curve, flags, load
 
-from nanocope.experiments import grid, run, tables
+from nanocope import eval
+from nanocope.experiments import grid, measures, run, tables
+from nanocope.training.runtime import DeviceOptions, Runtime
 
+pytest_plugins = ["support"]
 RESULTS = ROOT / "experiments/results"
 TINY = grid.TASK | dict(pos="cope", task="flipflop", task_size=8, n_embd=16, max_iters=30)
 
 
-@pytest.mark.parametrize("table", sorted({arm.table for arm in grid.arms()}))
-def test_the_page_shows_the_stored_runs_of_every_arm(table):
-    assert [row[0] for row in tables.finished(table, RESULTS)] == [arm for arm in grid.arms() if arm.table == table]
+@pytest.mark.parametrize("table", sorted({row.table for row in [*grid.arms(), *grid.views()]}))
+def test_the_page_shows_the_stored_runs_of_every_row(table):
+    assert all(tables.finished(row, RESULTS) for row in tables.rows_of(table))
     page = (ROOT / "docs/results.md").read_text("utf-8")
     assert f"<!-- {table} -->\n{tables.markdown(table, RESULTS)}<!-- end -->" in page
 
@@ -21,6 +24,7 @@ def test_the_page_shows_the_stored_runs_of_every_arm(table):
 def test_the_grid_searches_reports_and_runs_only_what_is_missing(tmp_path, monkeypatch):
     arm = grid.Arm("tiny", "cope", dict(TINY), {"examples": 16}, seeds=(1, 2), rates=(1e-9, 1e-2))
     monkeypatch.setattr(grid, "arms", lambda: [arm])
+    monkeypatch.setattr(grid, "views", lambda: [grid.View("view", "again", arm, "correction")])
     page, stored = tmp_path / "page.md", tmp_path / "tiny.jsonl"
     page.write_text("Before\n<!-- tiny -->\nstale\n<!-- end -->\nAfter\n")
     argv = flags(jobs=1, out_dir=tmp_path / "out", results=tmp_path, page=page)
@@ -31,20 +35,37 @@ def test_the_grid_searches_reports_and_runs_only_what_is_missing(tmp_path, monke
 
     first = runs()
     assert [(r["rate"], r["seed"]) for r in first] == [(1e-9, 1), (1e-2, 1), (1e-2, 2)]
-    error = mean(r["scores"][0]["error/id"] for r in first[1:])
+    error = mean(r["scores"]["error/id"] for r in first[1:])
     assert re.fullmatch(rf"Before\n.*\| cope \| 0.01 \| {error:.2f} ± .*After\n", page.read_text("utf-8"), re.S)
+
+    error = mean(r["scores"]["error/dense"] for r in first[1:])  # the view has the same models
+    assert f"| again | {error:.2f} ± " in tables.markdown("view", tmp_path)
 
     stored.write_text("".join(json.dumps(r | {"kept": True}) + "\n" for r in first[:2]))
     *kept, again = runs()
     assert [r["kept"] for r in kept] == [True, True] and again["scores"] == first[2]["scores"]
 
     arm.train["max_iters"] += 1
-    assert tables.markdown("tiny", tmp_path) == "Not run yet.\n"
+    assert tables.markdown("tiny", tmp_path) == tables.markdown("view", tmp_path) == "Not run yet.\n"
 
 
 def test_an_arm_begins_where_its_start_ended(tmp_path):
     start = grid.Arm("tiny", "first", TINY, {"examples": 1})
     arm = grid.Arm("tiny", "second", TINY, {"examples": 1}, start=start)
-    run._train(arm, 1e-2, 1, run._Config(out_dir=str(tmp_path)))
+    run.trained(arm, 1e-2, 1, tmp_path)
     first, second = (dict(curve(a.folder(tmp_path, 1e-2, 1), "val_loss")) for a in (start, arm))
     assert second[0] == first[30] != first[0]
+
+
+def test_the_views_give_what_the_documented_commands_do(fit, dataset, monkeypatch):
+    out, rt = fit(pos="rope", n_layer=1), Runtime(DeviceOptions(device="cpu"))
+    arm = grid.Arm("tiny", "rope", {"dataset": dataset})
+    for name, value in ("CONTEXTS", (64,)), ("TARGETS", 32), ("PASSAGES", 8):
+        monkeypatch.setattr(measures, name, value)
+    for stretch, value in ("rope_factor", 4), ("rope_theta", 10000 * 4 ** (16 / 14)):
+        asked = {"contexts": 64, "max_tokens": 32, "distances": 32, "examples": 8, stretch: value}
+        context, distance = eval.main(flags(out_dir=out, **asked))
+        view = grid.View("tiny", "rope", arm, "contexts", (64,), stretch=stretch)
+        assert measures.by_context(view, load(out), rt) == {"64": pytest.approx(context["loss"])}
+        view = grid.View("tiny", "rope", arm, "distances", (32,), stretch=stretch)
+        assert measures.by_distance(view, load(out), rt) == {"32": pytest.approx(distance["gain"])}
