@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from nanocope.cli.errors import extra, require
 from nanocope.data.tokenization import EOT, Tokenizer, from_json
 
-SAMPLE = 1 << 25  # the most characters that the trainer sees, which bounds its memory
+SAMPLE = 1 << 24  # the most bytes that the trainer sees, which bounds its memory
 STRETCH = 2048  # characters sampled together. It also bounds a word, on whose length the trainer's time depends
 
 
@@ -28,11 +28,11 @@ def sample(texts: Iterable[str]) -> list[str]:
     for number, stretch in enumerate(stretches):
         if number % step == 0:
             kept.append(stretch)
-            size += len(stretch)
+            size += len(stretch.encode())
         if size > SAMPLE:
             kept = kept[::2]
             step *= 2
-            size = sum(map(len, kept))
+            size = sum(len(text.encode()) for text in kept)
     return kept
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data import bpe
+from nanocope.data import bpe, hub
 from nanocope.data.encoding import Encode, tokenize
 from nanocope.data.loader import describe, find_folder, shard_paths
 from nanocope.data.report import Report
@@ -61,7 +61,10 @@ def trained(size: int, limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
 
 
 def stored_tokenizer(source: str) -> Tokenizer:
-    """That of prepared data, of a run's folder or of a checkpoint."""
+    """That of prepared data, of a run's folder, of a checkpoint or of an export."""
+    if source.startswith("hf:"):  # an export keeps the spec of a tokenizer that was no tokenizer.json
+        spec = hub.read_json(hub.model_file(source.removeprefix("hf:"), "config.json")).get("nanocope_tokenizer")
+        return from_spec(spec) if spec else named(source)
     path = Path(source).expanduser()
     checkpoint = next((file for file in (path, path / "ckpt.pt", path / "best.pt") if file.is_file()), None)
     if checkpoint is None:

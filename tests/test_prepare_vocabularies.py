@@ -1,5 +1,6 @@
 """Vocabularies that are made from a corpus, and used again for another."""
 
+import json
 import os
 import subprocess
 import sys
@@ -47,17 +48,19 @@ def test_the_sample_is_bounded_and_even(monkeypatch):
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe:300"])
-@pytest.mark.parametrize("source", ["out", "run", "run/ckpt.pt"])
+@pytest.mark.parametrize("source", ["out", "run", "run/ckpt.pt", "export"])
 def test_more_text_with_the_same_vocabulary(text, save, tmp_path, tokenizer, source):
     import torch
 
     spec = open_dataset(text(save("a.txt", TEXT), f"--tokenizer={tokenizer}")).tokenizer.spec
     (tmp_path / "run").mkdir()
     torch.save({"tokenizer": spec, "model": {"weight": torch.ones(1)}}, tmp_path / "run/ckpt.pt")
+    export = save("export/config.json", json.dumps({"nanocope_tokenizer": spec})).parent
+    checkpoint = f"hf:{export}" if source == "export" else tmp_path / source
     more = save("b.txt", "Line 7 ok.\n" * 9), f"--out_dir={tmp_path / 'more'}"
     text(*more, f"--tokenizer={tokenizer}")
     with pytest.raises(UserError) as refusal:
-        require_same_tokenizer(spec, open_dataset(tmp_path / "more").tokenizer.spec, "more", tmp_path / source)
+        require_same_tokenizer(spec, open_dataset(tmp_path / "more").tokenizer.spec, "more", checkpoint)
     text(*more, next(word for word in str(refusal.value).split() if word.startswith("--tokenizer=")))
     assert open_dataset(tmp_path / "more").tokenizer.spec == spec
     assert "".join(contents(tmp_path / "more")) == "Line 7 ok.\n" * 9
