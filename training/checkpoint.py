@@ -68,4 +68,4 @@ def checked(state: Any, path: str | Path) -> dict[str, Any]:
 
 
 def is_nanogpts(state: Any) -> bool:
-    return isinstance(state, dict) and "version" not in state and state.keys() >= {"model", "model_args", "optimizer"}
+    return isinstance(state, dict) and "version" not in state and state.keys() >= {"model", "model_args"}
