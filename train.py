@@ -303,6 +303,16 @@ def report_task(model: GPT, data: Mixture | Task, evaluation: dict[str, float], 
         rt.say(task_report(model, data, evaluation, rt))
 
 
+def memory_advice(cfg: TrainConfig) -> str:
+    remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
+    if cfg.batch_size > 1:
+        remedy = (
+            f"Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
+            f"({cfg.gradient_accumulation_steps}) by the same factor"
+        )
+    return f"out of memory. {remedy}" if cfg.recompute else f"out of memory. {remedy}, or pass --recompute"
+
+
 def prepare_demo_data() -> None:
     from nanocope.data import prepare_code  # other runs do without its imports
 
@@ -326,10 +336,7 @@ def main(argv: list[str]) -> None:
         except (RuntimeError, MemoryError) as error:
             if not out_of_memory(error):
                 raise
-            raise UserError(
-                f"out of memory. Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
-                f"({cfg.gradient_accumulation_steps}) by the same factor, or pass --recompute"
-            ) from error
+            raise UserError(memory_advice(cfg)) from error
     if is_demo and rt.rank == 0 and not cfg.eval_only:
         print("\nA sample:\n")
         sample.main([f"--out_dir={cfg.out_dir}", f"--device={cfg.device}", *demo.SAMPLE_FLAGS])

@@ -13,6 +13,8 @@ from nanocope.cli.errors import require
 from nanocope.data.loader import Dataset, open_dataset
 from nanocope.data.tokenization import Tokenizer, same_tokenizer
 
+WEIGHT = r":(-?\d*\.?\d+(?:/[1-9]\d*|e-?\d+)?)"  # as in :3, :0.25, :1/4 and :1e-2
+
 
 @dataclass
 class Part:
@@ -83,13 +85,12 @@ def open_mixture(name: str) -> Mixture:
 
 def split_parts(name: str) -> list[tuple[str, Fraction]]:
     """Each folder and its weight. A folder that exists is itself, whatever commas and colons its name has."""
-    if Path(name).expanduser().is_dir() or Path("data", name).is_dir():
+    if os.path.isdir(os.path.expanduser(name)) or os.path.isdir(os.path.join("data", name)):
         return [(name, Fraction(1))]
-    weight = r":(-?\d*\.?\d+(?:/[1-9]\d*|e-?\d+)?)"
-    if not re.search(weight + "(,|$)", name):
+    if not re.search(WEIGHT + "(,|$)", name):
         return [(folder.strip(), Fraction(1)) for folder in name.split(",")]
     parts = []
-    *pieces, last = re.split(weight + r"(?:,\s*|$)", name)  # folder, weight, folder, weight, ...
+    *pieces, last = re.split(WEIGHT + r"(?:,\s*|$)", name)  # folder, weight, folder, weight, ...
     require(not last, f"dataset={name} gives {last} no weight; write it as in code:3,text:1")
     for folder, number in zip(pieces[::2], pieces[1::2], strict=True):
         require(
@@ -107,7 +108,8 @@ def join_parts(parts: list[tuple[str, Fraction]]) -> str:
 
 def follow_move(name: str, run: Path) -> str:
     """A run records its data by absolute path. If the project has moved since, find the data where it went."""
-    parts = split_parts(name)
+    is_mixture = re.search(WEIGHT + "$", name)  # as join_parts writes one
+    parts = split_parts(name) if is_mixture else [(name, Fraction(1))]
     moved = [(moved_folder(folder, run), weight) for folder, weight in parts]
     return name if moved == parts else join_parts(moved)
 
@@ -115,10 +117,10 @@ def follow_move(name: str, run: Path) -> str:
 def moved_folder(name: str, run: Path) -> str:
     """The longest end of a vanished path that names prepared data beside the run, above it, or here."""
     folder = Path(name)
-    if folder.is_absolute() and not folder.exists():
+    if folder.is_absolute() and not os.path.exists(folder):
         for skipped in range(1, len(folder.parts)):
             for base in *run.resolve().parents, Path.cwd():
                 candidate = base.joinpath(*folder.parts[skipped:])
-                if candidate.is_dir() and any(candidate.glob("*.bin")):
+                if os.path.isdir(candidate) and any(candidate.glob("*.bin")):
                     return str(candidate)
     return name

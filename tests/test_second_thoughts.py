@@ -150,7 +150,7 @@ def test_fine_tuning_without_a_recipe_takes_the_checkpoints_data_and_optimizer(f
     base = fit("base", optimizer="muon", norm="rms", n_kv_head=1)
     train.main(flags(init_from=base / "best.pt", out_dir=tmp_path / "new", max_iters=1))
     before, after = load(base)["config"], load(tmp_path / "new")["config"]
-    assert {key for key in after if after[key] != before[key]} == {"init_from", "out_dir", "max_iters"}
+    assert {key for key in after if after[key] != before[key]} == {"init_from", "out_dir", "max_iters", "device"}
 
 
 def test_a_checkpoints_model_beats_a_recipe_and_refuses_a_flag(fit, run_flags, tmp_path, capsys):

@@ -17,11 +17,15 @@ from nanocope.training import checkpoint
 from nanocope.training.loading import load_state
 from nanocope.training.run_folder import Stamp, checkpoints, kept_path, kept_states, stamp_of, unused
 
-FOR_ONE_CALL = {"out_dir", "init_from", "from_step", "overwrite", "eval_only"}  # no later run inherits these
-# A checkpoint fixes every model option, a newly added one too, except these.
-A_RECIPE_MAY_CHANGE = {"block_size", "dropout", "init_std", "attn", "recompute"}
-A_FLAG_MAY_CHANGE = A_RECIPE_MAY_CHANGE | {
-    "length_correction", "train_length", "window", "mask_documents", "rope_theta", "rope_factor", "cope_reach",
+# A resumed run inherits every option but the first set's, and a fine-tune every one but both sets'.
+FOR_ONE_CALL = {"out_dir", "init_from", "from_step", "overwrite", "eval_only"}
+FOR_ONE_RUN = {"device", "dtype", "compile", "backend", "attn", "sequence_parallel", "wandb_log"}
+
+# A checkpoint fixes every model option, a newly added one too, except those of these three sets.
+ONLY_FOR_TRAINING = {"dropout", "init_std", "attn", "recompute"}
+ADJUSTABLE = {
+    "block_size", "length_correction", "train_length", "window", "mask_documents", "rope_theta", "rope_factor",
+    "cope_reach",
 }  # fmt: skip
 OF_A_NEW_TABLE = {"pos", "npos", "cope_kind", "cope_shared", "cope_scaled", "cope_every"}
 
@@ -114,13 +118,13 @@ def resume(request: Request, out_dir: Path) -> Start:
     if not is_resumable(saved):
         raise UserError(used_folder_advice(out_dir))
 
-    start = Start(inherited(saved, request), saved, path)
+    start = Start(inherited(saved, request, FOR_ONE_CALL), saved, path)
     world = int(os.environ.get("WORLD_SIZE", 1))
     start.options["sequence_parallel"] = math.gcd(start.options.get("sequence_parallel", 1), world)
     start.options |= request.given
     held = model_options(saved) | {"optimizer": saved["config"]["optimizer"]}
     fixed = {"block_size"} if "abs" in held["pos"] else set()
-    hold_to(held, start, request, A_RECIPE_MAY_CHANGE - fixed, A_FLAG_MAY_CHANGE - fixed)
+    hold_to(held, start, request, by_recipe={"block_size"} - fixed, by_flag=ADJUSTABLE - fixed)
     return start
 
 
@@ -131,8 +135,7 @@ def fine_tune(request: Request, out_dir: Path, source: str) -> Start:
     saved.pop("optimizers", None)
 
     # A recipe is whole in itself. Without one, the data and the optimizer are the checkpoint's own.
-    options = {} if request.has_recipe else inherited(saved, request)
-    options.pop("sequence_parallel", None)
+    options = {} if request.has_recipe else inherited(saved, request, FOR_ONE_CALL | FOR_ONE_RUN)
     if "dataset" in request.given:
         options.pop("task", None)
     start = Start(options | request.given, saved)
@@ -142,7 +145,7 @@ def fine_tune(request: Request, out_dir: Path, source: str) -> Start:
     )
 
     # A model that has learnt no table can take CoPE on. A table of zeros adds nothing to the attention.
-    held, free = model_options(saved), set(A_FLAG_MAY_CHANGE)
+    held, free = model_options(saved), set(ADJUSTABLE)
     tables = [name for name in saved["model"] if ".cope." in name]
     if "cope" not in held["pos"] or (tables and not any(saved["model"][name].any() for name in tables)):
         base = held["pos"].removeprefix("cope").removeprefix("+") or "none"
@@ -151,12 +154,12 @@ def fine_tune(request: Request, out_dir: Path, source: str) -> Start:
         advice = " or ".join(f"pos={choice}" for choice in reversed(choices))
         require("pos" not in request.flags or request["pos"] in choices, f"{source} needs {advice}")
         saved["model"] = {name: weight for name, weight in saved["model"].items() if name not in tables}
-    hold_to(held, start, request, free, free)
+    hold_to(held, start, request, by_recipe=free, by_flag=free)
     return start
 
 
-def inherited(saved: dict[str, Any], request: Request) -> dict[str, Any]:
-    known = request.defaults.keys() - FOR_ONE_CALL
+def inherited(saved: dict[str, Any], request: Request, left_out: set[str]) -> dict[str, Any]:
+    known = request.defaults.keys() - left_out
     return {key: value for key, value in saved["config"].items() if key in known}
 
 
@@ -164,7 +167,7 @@ def model_options(saved: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's model. An option that is newer than the checkpoint has its default."""
     values = asdict(GPTConfig(**saved["model_args"]))
     values["train_length"] = saved["config"].get("train_length")  # as it was asked for: auto follows block_size
-    return {option.name: values[option.name] for option in fields(ModelOptions)}
+    return {option.name: values[option.name] for option in fields(ModelOptions) if option.name not in ONLY_FOR_TRAINING}
 
 
 def hold_to(held: dict[str, Any], start: Start, request: Request, by_recipe: set[str], by_flag: set[str]) -> None:
