@@ -82,7 +82,7 @@ def block_rows(x: Heads, keys: int) -> int:
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
     if n_heads <= 6 and keys < x.k.size(1):
         return 192
-    return 64 if n_heads * keys <= 2**14 else 32
+    return 64 if n_heads <= 64 else 32
 
 
 def may_use_flash(x: Heads) -> bool:
@@ -106,12 +106,20 @@ def cut(x: Heads) -> list[Block]:
 
 
 def narrow_windows(x: Heads, blocks: list[Block]) -> list[Block]:
-    """Give each block a window within which all its rows reach the cap, if there is one. One host sync a try."""
+    """Give each block a window within which all its rows reach the cap, if that saves work."""
     if x.q.size(2) <= FEW_QUERIES:
         return blocks
-    blocks = list(blocks)
-    first_try = int(2 * x.cap + 4 * x.cap**0.5) + 1  # enough if half of the gates are open
-    tries = dict.fromkeys(range(len(blocks)), first_try)
+    guess = int(2 * x.cap + 4 * x.cap**0.5) + 1  # enough if half of the gates are open
+    if len(blocks) < 8:
+        return _search(x, blocks, guess)
+    # Three blocks show where to start for the rest, and whether gates are too sparse for any window to do.
+    scouts = _search(x, blocks[:3], guess)
+    return scouts + _search(x, blocks[3:], min(block.window for block in scouts))
+
+
+def _search(x: Heads, blocks: list[Block], guess: int) -> list[Block]:
+    """Widen each block's guess until it does. One host sync a round."""
+    blocks, tries = list(blocks), dict.fromkeys(range(len(blocks)), guess)
     while tries := {i: window for i, window in tries.items() if _worth_trying(blocks[i], window)}:
         counts = torch.stack([_least_count(x, blocks[i], window) for i, window in tries.items()]).tolist()
         wider = {}
