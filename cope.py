@@ -11,8 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nanocope.kernels import dispatch, ops
-from nanocope.kernels.arguments import check_arguments
+from nanocope.kernels import arguments, dispatch, ops
 
 __all__ = ["cope_attention"]
 
@@ -89,7 +88,8 @@ def reference(inputs: Inputs, bias: Tensor | float = 0.0) -> Terms:
         for x in (inputs.k, inputs.v, inputs.k if inputs.k_gate is None else inputs.k_gate)
     )
     pos_emb = q.new_zeros(inputs.npos, D) if inputs.pos_emb is None else inputs.pos_emb.to(q.dtype)
-    z_extra = 0.0 if inputs.z_extra is None else inputs.z_extra
+    pos_emb = ops.readable_rows(pos_emb, -2, Tk)
+    z_extra = 0.0 if inputs.z_extra is None else ops.readable_rows(inputs.z_extra, -1, Tk)
     visible = visible_keys(Tq, Tk, inputs.first_key, q.device)
     beyond_reach = distances(Tq, Tk, q.device) >= min(inputs.reach or Tk, Tk)
     return equations(q, k, v, k_gate, pos_emb, inputs.scale, visible, beyond_reach, z_extra, bias)
@@ -144,7 +144,8 @@ def cope_attention(
         half = torch.get_autocast_dtype(q.device.type)
         q, k, v = q.to(half), k.to(half), v.to(half)
         k_gate = None if k_gate is None else k_gate.to(half)
-    check_arguments(q, k, v, k_gate, pos_emb, first_key, reach)
+    arguments.check_tensors(q, k, v, k_gate, pos_emb)
+    first_key, reach = arguments.checked_first_key(first_key, q), arguments.checked_reach(reach)
     scale = operator.index(q.size(3)) ** -0.5 if scale is None else float(scale)
     return attend(Inputs(q, k, v, k_gate, pos_emb, None, first_key, scale, reach), impl)
 
@@ -174,7 +175,11 @@ class CoPE(nn.Module):
         raise NotImplementedError
 
     def terms(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None) -> Terms:
-        return reference(self.add_logits(inputs, plain_q), 0.0 if bias is None else bias)
+        terms = reference(self.add_logits(inputs, plain_q), 0.0 if bias is None else bias)
+        if inputs.reach is None:
+            return terms
+        at_cap = terms.positions > inputs.k.size(2)  # of a table that was cut to the rows that can be read
+        return terms._replace(positions=terms.positions.masked_fill(at_cap, self.npos - 1))
 
     def forward(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None, impl: str) -> Tensor:
         with ops.no_autocast(plain_q.device):
@@ -222,13 +227,15 @@ class Ramps(CoPE):
         self.knot = nn.Parameter(torch.linspace(0, 1, 64) ** 2)  # where each ramp starts
         self.pos_emb = nn.Parameter(torch.zeros(64, head_size))
 
+    def add_logits(self, inputs: Inputs, plain_q: Tensor) -> Inputs:
+        return with_z(inputs, plain_q.new_zeros(1, 1, 1, self.npos))
+
     def terms(self, inputs: Inputs, plain_q: Tensor, bias: Tensor | None) -> Terms:
-        inputs = with_z(inputs, plain_q.new_zeros(1, 1, 1, self.npos))
-        positions = reference(inputs).positions
+        positions = super().terms(inputs, plain_q, None).positions
         hidden = torch.relu(self.ramp * (positions[..., None] / self.npos) - self.knot)  # (B, H, Tq, Tk, 64)
         weights = self.gain * at_least_float32(plain_q) @ at_least_float32(self.pos_emb).mT  # (B, H, Tq, 64)
         logits = torch.einsum("bhijn,bhin->bhij", hidden, weights)
-        terms = reference(inputs, logits if bias is None else logits + bias)
+        terms = super().terms(inputs, plain_q, logits if bias is None else logits + bias)
         return terms._replace(position_logits=terms.position_logits + logits)
 
 
@@ -239,12 +246,12 @@ def with_table(inputs: Inputs, plain_q: Tensor, pos_emb: Tensor) -> Inputs:
     if plain_q is inputs.q:
         return inputs._replace(pos_emb=pos_emb)
     q = at_least_float32(plain_q)  # turned queries would tell the table their absolute position
-    pos_emb = pos_emb.to(q.dtype)
+    pos_emb = ops.readable_rows(pos_emb, -2, inputs.k.size(2)).to(q.dtype)
     return with_z(inputs, q @ (pos_emb - pos_emb[-1]).T)  # 0 at the cap: softmax ignores a constant
 
 
 def with_z(inputs: Inputs, z: Tensor) -> Inputs:
-    z = z.to(torch.promote_types(inputs.q.dtype, torch.float32))
+    z = ops.readable_rows(z, -1, inputs.k.size(2)).to(torch.promote_types(inputs.q.dtype, torch.float32))
     return inputs._replace(z_extra=z if inputs.z_extra is None else inputs.z_extra + z)
 
 

@@ -42,7 +42,7 @@ def one_query(
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
     first_key: Tensor | None, scale: float, reach: int | None,
 ) -> Tensor:  # fmt: skip
-    """Decoding: one row of the equations. It needs no blocks, no host sync and no backward pass of its own."""
+    """Decoding: one row of the equations. It needs no blocks and no host sync."""
     (B, H, _, D), (_, H_kv, Tk, _) = q.shape, k.shape
     like, dtype = q, torch.promote_types(q.dtype, torch.float32)
     q = q.to(dtype)

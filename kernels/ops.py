@@ -35,7 +35,8 @@ def attention(
     if z_extra is not None:
         z_extra = readable_rows(z_extra, -1, k.size(2))
     tensors = q, k, v, k_gate, pos_emb, z_extra
-    if impl == "eager" and q.size(2) == 1:
+    needs_grad = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    if impl == "eager" and q.size(2) == 1 and not needs_grad:
         return eager.one_query(*tensors, first_key, scale, reach)
     if not torch.compiler.is_compiling():
         out, _ = _Attention.apply(*tensors, first_key, scale, reach, tiles, impl)
@@ -55,7 +56,8 @@ def readable_rows(table: Tensor, dim: int, Tk: int) -> Tensor:
         rows //= 2
     if rows == npos:
         return table
-    return torch.cat([table.narrow(dim, 0, rows - 1), table.narrow(dim, npos - 1, 1)], dim)
+    kept = torch.arange(rows, device=table.device)
+    return table.index_select(dim, kept.masked_fill(kept == rows - 1, npos - 1))
 
 
 def no_autocast(device: torch.device) -> AbstractContextManager:
