@@ -1,13 +1,13 @@
 """cope_attention: the same tests for every back end, against the equations in float64."""
 
+import itertools
 import math
 import random
 
 import pytest
 import torch
 
-from nanocope.cope import cope_attention
-from nanocope.kernels import ops
+from nanocope.cope import Inputs, attend, cope_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")  # NumPy, in the interpreter, on inf and NaN
 
@@ -27,11 +27,11 @@ def impl(request):
     return request.param
 
 
-def draw(Tq, Tk=None, D=64, npos=16, B=1, H=1, logits=(0, 0), separate=False, per_head=False, seed=0):
+def draw(Tq, Tk=None, D=64, npos=16, B=1, H=1, logits=(0, 0), separate=False, per_head=False, seed=0, H_kv=None):
     """Arguments for cope_attention, with a random table: one of zeros would hide every mistake."""
     torch.manual_seed(seed)
     x = {"q": torch.randn(B, H, Tq, D)}
-    x |= {name: torch.randn(B, H, Tk or Tq, D) for name in ["k", "v"] + ["k_gate"] * separate}
+    x |= {name: torch.randn(B, H_kv or H, Tk or Tq, D) for name in ["k", "v"] + ["k_gate"] * separate}
     x["pos_emb"] = torch.randn(*[H] * per_head, npos, D) * 2 * D**-0.5
     if any(logits):  # one channel shifts each query's gate logits, and changes nothing else
         x["q"][..., 0] = torch.empty(B, H, Tq).uniform_(*logits) * D**0.5 / 4
@@ -41,12 +41,22 @@ def draw(Tq, Tk=None, D=64, npos=16, B=1, H=1, logits=(0, 0), separate=False, pe
 
 
 def rounded(x, dtype):
-    return {name: t if name == "pos_emb" else t.to(dtype) for name, t in x.items()}
+    return {name: t if name in ("pos_emb", "z_extra") else t.to(dtype) for name, t in x.items()}
+
+
+def attention(x, impl, scale=None, first_key=None, reach=None):
+    """cope_attention, or for a variant's z_extra the function behind it."""
+    first_key = None if first_key is None else first_key.to(x["q"].device)
+    if "z_extra" not in x:
+        return cope_attention(**x, scale=scale, impl=impl, first_key=first_key, reach=reach)
+    z_extra, scale = x["z_extra"] - x["z_extra"][..., -1:], scale or x["q"].size(3) ** -0.5
+    inputs = Inputs(x["q"], x["k"], x["v"], x.get("k_gate"), x.get("pos_emb"), z_extra, first_key, scale, reach)
+    return attend(inputs, impl)
 
 
 def both_passes(x, dout, device="cpu", **options):
     leaves = {name: t.detach().to(device).requires_grad_() for name, t in x.items()}
-    out = cope_attention(**leaves, **options)
+    out = attention(leaves, **options)
     assert out.dtype == x["q"].dtype and out.shape == x["q"].shape
     grads = torch.autograd.grad(out, list(leaves.values()), dout.to(out))
     return {name: t.detach().cpu().double() for name, t in zip(["out", *x], [out, *grads], strict=True)}
@@ -58,55 +68,82 @@ def error(got, ref):
     return ((got - ref).norm() / (ref.norm() if ref.norm() > 1e-9 else ref.numel() ** 0.5)).item()
 
 
+def npos_of(x):
+    return x["pos_emb"].size(-2) if "pos_emb" in x else x["z_extra"].size(-1)
+
+
 def rows_on_a_jump(x, scale):
     """The slope jumps at whole counts, so a count within rounding of one has no single right gradient."""
     q, k = x["q"].double(), x.get("k_gate", x["k"]).double()
+    k = k.repeat_interleave(q.size(1) // k.size(1), 1)
     gates = (q @ k.mT * (q.size(3) ** -0.5 if scale is None else scale)).sigmoid().tril(k.size(2) - q.size(2))
     counts = gates.flip(-1).cumsum(-1)
-    close = ((counts - counts.round()).abs() < 1e-4) & (counts > 0.5) & (counts < x["pos_emb"].size(-2) - 0.5)
+    close = ((counts - counts.round()).abs() < 1e-4) & (counts > 0.5) & (counts < npos_of(x) - 0.5)
     return close.any(-1, keepdim=True)
 
 
-def check(x, dtype, impl, device, scale=None, skip_jumps=True):
+def check(x, dtype, impl, device, scale=None, skip_jumps=True, **masks):
     x = rounded(x, dtype)
     dout = torch.randn(x["q"].shape).to(dtype)
     if skip_jumps:
         jumps = rows_on_a_jump(x, scale)
         assert jumps.sum() < jumps.numel() / 2
         dout = dout * ~jumps
-    options = {"scale": scale, "impl": "reference"}
+    options = {"scale": scale, "impl": "reference", **masks}
     ref = both_passes({name: t.double() for name, t in x.items()}, dout, **options)
     bounds = dict.fromkeys(ref, BOUNDS[dtype])
-    if x["pos_emb"].size(-2) > 64:  # long sums round more in any float32 code
+    if npos_of(x) > 64:  # long sums round more in any float32 code
         single = both_passes(rounded(x, torch.float32), dout, **options)
         bounds = {name: max(BOUNDS[dtype], 10 * error(single[name], ref[name])) for name in ref}
-    got = both_passes(x, dout, device, scale=scale, impl=impl)
+    got = both_passes(x, dout, device, scale=scale, impl=impl, **masks)
     errors = {name: error(got[name], ref[name]) for name in ref}
     print(*(f"{name} {value:.1e}" for name, value in errors.items()), sep=", ")
     assert all(errors[name] <= bounds[name] for name in ref)
 
 
-@pytest.mark.parametrize("separate", [False, True])
-def test_reference_equals_a_literal_loop(separate):
-    x = {name: t.double() for name, t in draw(9, 12, D=4, npos=4, separate=separate).items()}
-    q, k, v, gate = (t[0, 0] for t in (x["q"], x["k"], x["v"], x.get("k_gate", x["k"])))
-    out = cope_attention(**x, scale=0.7, impl="reference")[0, 0]
-    for row, i in enumerate(range(3, 12)):
-        logits = []
-        for j in range(i + 1):
-            p = min(sum(1 / (1 + math.exp(-0.7 * q[row] @ gate[t])) for t in range(j, i + 1)), 3)
-            w = p - math.floor(p)
-            embedding = (1 - w) * x["pos_emb"][math.floor(p)] + w * x["pos_emb"][math.ceil(p)]
-            logits.append(0.7 * q[row] @ k[j] + q[row] @ embedding)
-        assert error(out[row], torch.stack(logits).softmax(0) @ v[: i + 1]) < 1e-12
+def literal_loop(x, scale, first_key, reach):
+    """The paper's words, one query and one key at a time. It shares no code with cope.py."""
+    (B, H, Tq, D), (_, H_kv, Tk, _) = x["q"].shape, x["k"].shape
+    out, cap = torch.zeros(B, H, Tq, D, dtype=torch.float64), npos_of(x) - 1
+    for b, h, row in itertools.product(range(B), range(H), range(Tq)):
+        q, i = x["q"][b, h, row], Tk - Tq + row
+        k, v, k_gate = (t[b, h // (H // H_kv)] for t in (x["k"], x["v"], x.get("k_gate", x["k"])))
+        z = x["pos_emb"].expand(H, -1, -1)[h] @ q + x["z_extra"].expand(B, H, Tq, -1)[b, h, row]
+        count, total, weighted = 0, 0, 0
+        for j in range(i, max(int(first_key[b, row]), 0) - 1, -1):
+            count = count + 1 / (1 + torch.exp(-scale * q @ k_gate[j]))
+            if count >= cap or i - j >= reach:
+                bias = z[cap]
+            else:
+                n = int(count.detach())
+                bias = (n + 1 - count) * z[n] + (count - n) * z[n + 1]
+            weight = torch.exp(scale * q @ k[j] + bias)
+            total, weighted = total + weight, weighted + weight * v[j]
+        if total:
+            out[b, h, row] = weighted / total
+    return out
+
+
+@pytest.mark.parametrize("separate, reach", [(False, 99), (True, 4)])
+def test_every_argument_at_once_against_a_literal_loop(impl, device, separate, reach):
+    x = draw(6, 10, D=4, npos=4, B=2, H=4, H_kv=2, separate=separate, per_head=separate)
+    x["z_extra"], dout = torch.randn(2, 1, 6, 4), torch.randn(x["q"].shape)
+    options = {"scale": 0.7, "first_key": torch.tensor([[-3, 0, 0, 2, 2, 9], [6, 6, 6, 6, 7, 50]]), "reach": reach}
+    leaves = {name: t.double().requires_grad_() for name, t in x.items()}
+    out = literal_loop(leaves, **options)
+    grads = torch.autograd.grad(out, list(leaves.values()), dout.double())
+    got = both_passes(x, dout, device, impl=impl, **options)
+    for name, ref in zip(["out", *x], [out.detach(), *grads], strict=True):
+        assert error(got[name], ref) < 1e-5, name
 
 
 @pytest.mark.parametrize("impl", ["reference", "eager"])
 @pytest.mark.parametrize("separate", [False, True])
 def test_gradcheck(impl, separate):
-    x = draw(5, 8, D=3, npos=3, H=2, separate=separate, per_head=True)
+    x = draw(5, 8, D=3, npos=3, H=2, H_kv=1, separate=separate, per_head=True)
+    options = {"impl": impl, "first_key": torch.tensor([[0, 0, 2, 7, 7]]), "reach": 4} if separate else {"impl": impl}
     leaves = [t.double().requires_grad_() for t in x.values()]
-    assert torch.autograd.gradcheck(lambda *t: cope_attention(**dict(zip(x, t, strict=True)), impl=impl), leaves)
+    assert torch.autograd.gradcheck(lambda *t: attention(dict(zip(x, t, strict=True)), **options), leaves)
 
 
 @every_dtype
@@ -136,6 +173,48 @@ def test_random_shapes_and_gates(impl, device, seed):
         seed=seed,
     )
     check(x, list(BOUNDS)[seed % 3], impl, device)
+
+
+def random_case(seed, longest):
+    """Tensors and masks, with each optional argument there or not."""
+    rng = random.Random(seed)
+    Tk, B, H_kv = rng.randint(2, longest), rng.randint(1, 2), rng.randint(1, 2)
+    Tq, H = rng.choice([Tk, Tk, rng.randint(1, Tk), 1]), H_kv * rng.choice([1, 1, 2, 3])
+    npos, logits = rng.choice([2, 5, 12, 64, 4 * Tk]), rng.choice(list(GATES.values()))
+    x = draw(Tq, Tk, 16, npos, B, H, logits, rng.random() < 0.4, rng.random() < 0.3, seed, H_kv)
+    if rng.random() < 0.5:
+        x["z_extra"] = torch.randn(*(rng.choice([1, size]) for size in (B, H, Tq)), npos)
+        if rng.random() < 0.3:
+            del x["pos_emb"]
+    index = torch.arange(Tk - Tq, Tk).expand(B, Tq)
+    documents = (index * (torch.rand(B, Tq) < 0.03)).cummax(1).values
+    padding = torch.randint(Tk, (B, 1), dtype=torch.int32).expand(B, Tq)
+    window = index - rng.randint(1, Tk)
+    anything = torch.randint(-9, Tk + 9, (B, Tq)).sort().values
+    first_key = rng.choice([None, None, documents, padding, window, anything])
+    return x, {"first_key": first_key, "reach": rng.choice([None, rng.randint(1, 20), rng.randint(1, Tk + 9)])}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_groups_masks_and_variants(impl, device, seed):
+    x, masks = random_case(seed, longest=170)
+    check(x, list(BOUNDS)[seed % 3], impl, device, **masks)
+
+
+def test_packed_documents_equal_each_alone(impl, device):
+    x, ends = draw(150, D=16, logits=GATES["rare"]), [0, 1, 70, 150]
+    first_key = torch.tensor([[start for start, end in itertools.pairwise(ends) for _ in range(start, end)]])
+    packed = attention({name: t.to(device) for name, t in x.items()}, impl, first_key=first_key).cpu()
+    for start, end in itertools.pairwise(ends):
+        alone = cope_attention(*(x[name][:, :, start:end] for name in "qkv"), x["pos_emb"], impl="reference")
+        assert error(packed[:, :, start:end], alone) < 1e-5
+
+
+def test_padding_gives_zeros_and_takes_no_gradient(impl, device):
+    x, first_key = draw(90, D=16, B=2, separate=True), torch.tensor([[70], [90]]).expand(2, 90)
+    got = both_passes(x, torch.randn(x["q"].shape), device, impl=impl, first_key=first_key)
+    for name in "out", "q", "k", "v", "k_gate":
+        assert not got[name][0, :, :70].any() and not got[name][1].any() and got[name][0, :, 71:].all()
 
 
 @both_schemes
@@ -249,46 +328,3 @@ def test_a_nan_reaches_the_output_and_stays_in_its_head(impl, device, dtype, nam
     x[name][0, 0, -2, 3] = math.nan
     got = both_passes(x, torch.ones(x["q"].shape), device, impl=impl)
     assert got["out"][0, 0, -2].isnan().all() and got["out"][0, 1].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "name, change, message",
-    [
-        ("q", lambda t: t[0], r"q must have shape .* \(1, 4, 64\)"),
-        ("k", lambda t: t[:, :, :3], r"Tk >= Tq.*k is \(1, 1, 3, 64\)"),
-        ("v", lambda t: t[..., :8], r"v is \(1, 1, 4, 8\)"),
-        ("k_gate", lambda t: t.expand(1, 2, 4, 64), r"k_gate is \(1, 2, 4, 64\)"),
-        ("v", lambda t: t.half(), "q and v .*float32 and torch.float16"),
-        ("k", lambda t: t.to("meta"), "q and k .*cpu and meta"),
-        ("pos_emb", lambda t: t.T, r"pos_emb .*\(64, 16\)"),
-        ("pos_emb", lambda t: t[:0], r"pos_emb .*\(0, 64\)"),
-        ("pos_emb", lambda t: t.expand(3, 16, 64), r"pos_emb .*\(3, 16, 64\)"),
-        ("pos_emb", lambda t: t.long(), "pos_emb .*int64"),
-    ],
-)
-def test_wrong_arguments_are_named(impl, name, change, message):
-    x = draw(4, separate=True)
-    with pytest.raises(ValueError, match=message):
-        cope_attention(**x | {name: change(x[name])}, impl=impl)
-
-
-@pytest.mark.parametrize(
-    "impl, D, dtype, message",
-    [
-        ("flash", 64, torch.float32, "flash"),
-        ("triton", 256, torch.float32, "256"),
-        ("triton", 64, torch.float64, "float64"),
-    ],
-)
-def test_a_back_end_that_cannot_run_raises(launcher, device, impl, D, dtype, message):
-    with pytest.raises(ValueError, match=message):
-        cope_attention(**{name: t.to(device, dtype) for name, t in draw(4, D=D).items()}, impl=impl)
-
-
-@pytest.mark.parametrize("impl", ["eager", "triton"], indirect=True)
-@pytest.mark.parametrize("separate", [False, True])
-def test_custom_op_registration(impl, device, separate):
-    x = draw(5, 9, H=2, separate=separate)
-    z = x["q"] @ (x["pos_emb"] - x["pos_emb"][-1]).T
-    tensors = [t if t is None else t.to(device).requires_grad_() for t in (x["q"], x["k"], x["v"], z, x.get("k_gate"))]
-    torch.library.opcheck(ops.attention, (*tensors, 0.125, impl))

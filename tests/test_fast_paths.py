@@ -1,96 +1,132 @@
-"""The eager path's branches and memory, and how `auto` protects a run from a bad kernel."""
+"""The eager path's own branches: its blocks and windows, the flash kernel, decoding, and what each costs."""
+
+import math
+import random
 
 import pytest
 import torch
-from test_attention import GATES, check, draw
+from test_attention import BOUNDS, GATES, attention, both_passes, check, draw, error, random_case, rounded
 
-from nanocope import bench, cope
-from nanocope.kernels import dispatch, eager
+from nanocope.analysis.measure import peak_mb
+from nanocope.cope import cope_attention
+from nanocope.kernels import eager, eager_blocks
 
 
-@pytest.mark.parametrize("dtype", dispatch.TOLERANCE, ids=str)
 @pytest.mark.parametrize(
-    "gates, separate", [("typical", False), ("typical", True), ("rare", False), ("mostly open", True)]
+    "gates, separate, dtype",
+    [
+        ("typical", False, torch.float32),
+        ("typical", True, torch.float16),
+        ("rare", False, torch.bfloat16),
+        ("mostly open", True, torch.float32),
+    ],
+    ids=str,
 )
-def test_far_keys_go_to_the_flash_kernel(dtype, gates, separate):
+def test_far_keys_go_to_the_flash_kernel(gates, separate, dtype):
     x = draw(1500, D=16, npos=5, logits=GATES[gates], separate=separate)
     with torch.autograd.profiler.profile() as profile:
         check(x, dtype, "eager", "cpu")
     assert any("flash_attention_for_cpu_backward" in event.key for event in profile.key_averages())
 
 
-@pytest.mark.parametrize("flash_from", [1, 10**9])
-@pytest.mark.parametrize("rows", [1, 7, 64, 1024])
-@pytest.mark.parametrize("npos", [1, 12])
-def test_any_block_size_gives_the_same_function(monkeypatch, flash_from, rows, npos):
+def check_in_float64(x, **masks):
+    x = {name: t.double() for name, t in x.items()}
+    dout = torch.randn(x["q"].shape)
+    got, ref = (both_passes(x, dout, impl=impl, **masks) for impl in ("eager", "reference"))
+    assert all((got[name] - ref[name]).abs().max() < 1e-10 for name in ref)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_any_block_size_gives_the_same_function(monkeypatch, seed):
     """Other devices take larger blocks than a CPU, and never its flash kernel."""
-    monkeypatch.setattr(eager, "FLASH_FROM", flash_from)
-    monkeypatch.setattr(eager, "block_rows", lambda *_: rows)
-    x = draw(150, npos=npos, H=2, logits=GATES["mostly open"])
-    x["q"][0, 1, 140, 0] = -2  # one row needs a wider window than the first guess
-    check(x, torch.float32, "eager", "cpu")
+    rng = random.Random(-seed)
+    rows = rng.choice([3, 7, 16, 1024])
+    monkeypatch.setattr(eager_blocks, "FLASH_FROM", rng.choice([1, 1, 10**9]))
+    monkeypatch.setattr(eager_blocks, "block_rows", lambda *_: rows)
+    x, masks = random_case(seed, longest=120)
+    check_in_float64(x, **masks)
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_rows_that_outgrow_the_flash_kernels_distance(monkeypatch, separate):
+    monkeypatch.setattr(eager_blocks, "FLASH_FROM", 1)
+    monkeypatch.setattr(eager_blocks, "block_rows", lambda x, keys: 8 if keys == 1 else 3)
+    x = draw(300, D=16, npos=5, H=2, H_kv=1, logits=GATES["mostly open"], separate=separate)
+    x["q"][0, 1, 140, 0] = -9  # never reaches the cap
+    x["q"][0, 0, 200, 0] = -2.5  # needs a wider window than the rest
+    check_in_float64(x)
+
+
+def work(monkeypatch, name, x, **masks):
+    """How many numbers the function `name` returns in a forward pass."""
+    results, function = [], getattr(eager, name)
+
+    def recorded(*arguments):
+        results.append(function(*arguments))
+        return results[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(eager, name, recorded)
+        attention(x, "eager", **masks)
+    return sum(result.numel() for result in results)
+
+
+@pytest.mark.parametrize("row", [1000, 2047])
+def test_one_shut_row_widens_only_its_own_block(monkeypatch, row):
+    x = draw(2048, D=16, npos=5, logits=(1, 1))
+    before = work(monkeypatch, "gates", x)
+    x["q"][0, 0, row, 0] = -20
+    assert before < 2048 * 64 and before < work(monkeypatch, "gates", x) <= before + 192 * 2048
+
+
+def test_reach_bounds_the_counting_whatever_the_gates(monkeypatch):
+    assert work(monkeypatch, "gates", draw(1024, D=16, logits=GATES["shut"]), reach=50) < 1024 * 64
+
+
+def test_hidden_keys_are_skipped(monkeypatch):
+    first_key = torch.arange(1024)[None] // 128 * 128
+    assert 0 < work(monkeypatch, "product", draw(1024, D=16), first_key=first_key) <= 1024 * 128
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_decoding_equals_the_reference(seed):
+    x, masks = random_case(seed, longest=90)
+    x = rounded(x, list(BOUNDS)[seed % 3])
+    x |= {name: x[name][:, :, -1:] for name in ("q", "z_extra") if name in x}
+    if masks["first_key"] is not None:
+        masks["first_key"] = masks["first_key"][:, -1:]
+    got, ref = attention(x, "eager", **masks), attention({n: t.double() for n, t in x.items()}, "reference", **masks)
+    assert got.dtype == x["q"].dtype and error(got, ref) <= BOUNDS[got.dtype]
+
+
+def test_a_nan_gate_shows_when_decoding():
+    x = draw(1, 9, H=2, separate=True)
+    x["k_gate"][0, 0, -2, 3] = math.nan
+    out = cope_attention(**x, impl="eager")
+    assert out[0, 0].isnan().all() and out[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("Tq", [1, eager_blocks.FEW_QUERIES])
+def test_a_few_queries_never_wait_for_the_device(Tq):
+    """A meta tensor has no values, so reading one raises."""
+    q, k, v, pos_emb = (t.to("meta") for t in draw(Tq, 500).values())
+    inputs = q, k, v, None, pos_emb, None, q.new_empty(1, Tq, dtype=torch.long), 0.125, 40
+    out, stats = eager.forward(*inputs)
+    assert eager.backward(out, out, stats, *inputs, False)[1].shape == k.shape
+    assert Tq > 1 or eager.one_query(*inputs).shape == q.shape
+
+
+def peak(x):
+    x = {name: t.requires_grad_() for name, t in x.items()}
+    return peak_mb(lambda: cope_attention(**x).sum().backward(), torch.device("cpu"))
 
 
 @pytest.mark.parametrize("gates", ["typical", "shut"])
 def test_no_tensor_grows_with_the_square_of_the_length(gates):
-    def peak(T):
-        x = {name: t.requires_grad_() for name, t in draw(T, D=16, logits=GATES[gates]).items()}
-        return bench._peak_mb(lambda: cope.cope_attention(**x).sum().backward(), torch.device("cpu"))
-
-    assert 0 < peak(4096) < min(2.5 * peak(2048), 4096**2 * 4 / 1e6 / 2)
+    short, long = (peak(draw(T, D=16, logits=GATES[gates])) for T in (2048, 4096))
+    assert 0 < long < min(2.5 * short, 4096**2 * 4 / 1e6 / 2)
 
 
-@pytest.fixture
-def choose(launcher, device, monkeypatch):
-    """Chooses as on a GPU, even in the interpreter."""
-    monkeypatch.setattr(dispatch, "obstacle", lambda *_: None)
-    monkeypatch.setattr(dispatch, "interpreting", lambda: False)
-    dispatch.fault.cache_clear()
-    yield lambda dtype=torch.float16: cope.choose("auto", torch.device(device), dtype, 16, 8, False)
-    dispatch.fault.cache_clear()
-
-
-@pytest.mark.parametrize("dtype", dispatch.TOLERANCE, ids=str)
-def test_auto_takes_a_kernel_that_agrees_and_checks_it_once(choose, launcher, monkeypatch, dtype):
-    state = torch.get_rng_state()
-    assert choose(dtype)[0] == "triton"
-    monkeypatch.setattr(launcher, "forward", None)
-    assert choose(dtype)[0] == "triton" and torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.parametrize("index, factor", [(0, 1.02), (3, 0.0), (2, float("nan"))])
-def test_auto_leaves_a_kernel_with_a_wrong_gradient(choose, launcher, monkeypatch, index, factor):
-    def spoilt(*args, backward=launcher.backward):
-        grads = backward(*args)
-        grads[index].mul_(factor)
-        return grads
-
-    monkeypatch.setattr(launcher, "backward", spoilt)
-    with pytest.warns(RuntimeWarning, match="FALLING BACK.*differ"):
-        assert choose()[0] == "eager"
-
-
-def test_auto_leaves_a_kernel_that_does_not_compile(choose, launcher, monkeypatch):
-    monkeypatch.setattr(launcher, "forward", lambda *_: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
-        assert choose()[0] == "eager"
-
-
-def test_deterministic_algorithms_rule_the_kernels_out(launcher, device):
-    arguments = torch.device(device), torch.float32, 16, 8, False
-    torch.use_deterministic_algorithms(True)
-    try:
-        path, reason = cope.choose("auto", *arguments)
-        assert path == "eager" and "deterministic" in reason
-        with pytest.raises(ValueError, match="deterministic"):
-            cope.choose("triton", *arguments)
-    finally:
-        torch.use_deterministic_algorithms(False)
-
-
-def test_without_triton_the_reason_is_given(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert cope.choose("auto", torch.device("cuda"), torch.float16, 64, 64, False) == (
-        "eager",
-        "Triton is not installed",
-    )
+def test_grouped_queries_do_not_repeat_the_keys():
+    x = draw(2, 4096, D=128, H=8, H_kv=1)
+    assert peak(x) < 8 * x["k"].nbytes / 1e6

@@ -1,0 +1,186 @@
+"""cope_attention as a library: its errors, torch.func, torch.compile and meta tensors."""
+
+import numpy as np
+import pytest
+import torch
+from test_attention import draw, error
+from torch._subclasses import FakeTensorMode
+
+from nanocope.analysis.measure import peak_mb
+from nanocope.cope import cope_attention
+
+
+@pytest.fixture(params=["eager", "triton"])
+def impl(request):
+    if request.param == "triton":
+        request.getfixturevalue("launcher")
+    return request.param
+
+
+def on(device, x):
+    return [t.to(device) for t in x.values()]
+
+
+@pytest.mark.parametrize(
+    "name, change, message",
+    [
+        ("q", lambda t: t[0], r"q must have shape .* \(2, 4, 64\)"),
+        ("q", lambda t: t[:, [0, 1, 1]], "3 heads must be a multiple of the 2 heads of k"),
+        ("q", lambda t: t[:, :1], "1 heads must be a multiple of the 2 heads of k"),
+        ("k", lambda t: t[:, :, :3], r"Tk >= Tq.*k is \(1, 2, 3, 64\)"),
+        ("v", lambda t: t[..., :8], r"v is \(1, 2, 4, 8\)"),
+        ("k_gate", lambda t: t[:, :1], r"k_gate is \(1, 1, 4, 64\)"),
+        ("v", lambda t: t.half(), "q and v .*float32 and torch.float16"),
+        ("k", lambda t: t.to("meta"), "q and k .*cpu and meta"),
+        ("pos_emb", lambda t: t.T, r"pos_emb .*\(64, 16\)"),
+        ("pos_emb", lambda t: t[:0], r"pos_emb .*\(0, 64\)"),
+        ("pos_emb", lambda t: t.expand(3, 16, 64), r"pos_emb .*\(3, 16, 64\)"),
+        ("pos_emb", lambda t: t.long(), "pos_emb .*int64"),
+        ("first_key", lambda t: t.tolist(), "first_key .*list"),
+        ("first_key", lambda t: t.float(), "first_key .*float32"),
+        ("first_key", lambda t: t.bool(), "first_key .*bool"),
+        ("first_key", lambda t: t[0], r"first_key .*\(1, 4\), not \(4,\)"),
+        ("first_key", lambda t: t.to("meta"), "first_key .*cpu and meta"),
+        ("first_key", lambda t: t.flip(1), "first_key must never fall"),
+        ("first_key", lambda t: t.flip(1).to(torch.uint8), "first_key must never fall"),
+        *[("reach", lambda _, bad=bad: bad, "reach must be") for bad in (0, -1, True, 2.0, "2", torch.tensor(2))],
+    ],
+)
+def test_wrong_arguments_are_named(name, change, message):
+    x = draw(4, H=2, separate=True) | {"first_key": torch.tensor([[0, 0, 2, 2]]), "reach": 2}
+    with pytest.raises(ValueError, match=message):
+        cope_attention(**x | {name: change(x[name])})
+
+
+def test_any_kind_of_integer_will_do(impl, device):
+    x, first_key = on(device, draw(20, D=16)), torch.arange(20, device=device)[None] // 8 * 8
+    ref = cope_attention(*x, impl=impl, first_key=first_key, reach=3)
+    assert torch.equal(cope_attention(*x, impl=impl, first_key=first_key.to(torch.uint8), reach=np.int64(3)), ref)
+    assert error(cope_attention(*x, impl=impl, reach=10**30), cope_attention(*x, impl=impl)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "name, D, dtype, message",
+    [
+        ("flash", 64, torch.float32, "flash"),
+        ("triton", 256, torch.float32, "256"),
+        ("triton", 64, torch.float64, "float64"),
+    ],
+)
+def test_a_back_end_that_cannot_run_raises(launcher, device, name, D, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        cope_attention(**{key: t.to(device, dtype) for key, t in draw(4, D=D).items()}, impl=name)
+
+
+@pytest.mark.parametrize("B, H, T", [(0, 2, 5), (2, 0, 5), (2, 2, 0)])
+def test_empty_inputs(B, H, T):
+    q = torch.randn(B, H, T, 8, requires_grad=True)
+    cope_attention(q, q, q, torch.randn(4, 8), first_key=torch.zeros(B, T, dtype=torch.long)).sum().backward()
+    assert q.grad.shape == q.shape
+
+
+def test_tensors_without_values():
+    def shapes(device):
+        q, k = (torch.empty(2, H, 30, 8, device=device, requires_grad=True) for H in (4, 2))
+        first_key = torch.empty(2, 30, dtype=torch.long, device=device)
+        out = cope_attention(q, k, k, torch.empty(5, 8, device=device), first_key=first_key, reach=4)
+        return [t.shape for t in (out, *torch.autograd.grad(out.sum(), [q, k]))]
+
+    with FakeTensorMode():
+        fake = shapes("cpu")
+    assert shapes("meta") == fake == [(2, 4, 30, 8), (2, 4, 30, 8), (2, 2, 30, 8)]
+
+
+def test_per_sample_gradients(impl, device):
+    q, k, v, pos_emb = on(device, draw(20, D=16, npos=5, B=2, H=2, H_kv=1))
+    first_key = torch.tensor([[0], [7]], device=device).expand(2, 20)
+
+    def gradients(impl):
+        def loss(pos_emb, q, k, v, first_key):
+            out = cope_attention(q[None], k[None], v[None], pos_emb, impl=impl, first_key=first_key[None])
+            return out.square().sum()
+
+        return torch.vmap(torch.func.grad(loss, (0, 1, 2, 3)), (None, 0, 0, 0, 0))(pos_emb, q, k, v, first_key)
+
+    assert all(error(got, ref) < 1e-4 for got, ref in zip(gradients(impl), gradients("reference"), strict=True))
+
+
+def test_a_jacobian_by_rows():
+    q, k, v, pos_emb = draw(3, D=2, npos=3).values()
+    ref = torch.func.jacfwd(lambda q: cope_attention(q, k, v, pos_emb, impl="reference"))(q)
+    assert error(torch.func.jacrev(lambda q: cope_attention(q, k, v, pos_emb))(q), ref) < 1e-5
+
+
+def test_derivatives_that_only_the_reference_has_say_so(impl, device):
+    q, k, v, pos_emb = on(device, draw(5, D=16))
+
+    def loss(pos_emb):
+        return cope_attention(q, k, v, pos_emb, impl=impl).square().sum()
+
+    for attempt in (
+        lambda: torch.func.jvp(loss, (pos_emb,), (pos_emb,)),
+        lambda: torch.func.hessian(loss)(pos_emb),
+        lambda: torch.func.grad(lambda x: torch.func.grad(loss)(x).sum())(pos_emb),
+        lambda: torch.autograd.functional.hvp(loss, pos_emb, pos_emb),
+    ):
+        with pytest.raises(NotImplementedError, match='impl="reference"'):
+            attempt()
+
+
+def test_a_compiled_jvp_is_not_silently_zero():
+    q, k, v, pos_emb = draw(5, D=16).values()
+    jvp = torch.compile(lambda: torch.func.jvp(lambda q: cope_attention(q, k, v, pos_emb), (q,), (q,)), backend="eager")
+    with pytest.raises(Exception, match='impl="reference"'):
+        jvp()
+
+
+def test_the_reference_has_second_derivatives():
+    leaves = [t.double().requires_grad_() for t in draw(3, D=2, npos=3).values()]
+    assert torch.autograd.gradgradcheck(lambda *x: cope_attention(*x, impl="reference"), leaves)
+
+
+def test_the_output_may_be_changed_in_place(impl, device):
+    x = [t.requires_grad_() for t in on(device, draw(5, D=16, H=2))]
+    out = cope_attention(*x, impl=impl)
+    expected = out + 1
+    out += 1
+    assert torch.equal(out, expected)
+
+
+def test_compiled_under_autocast_the_gradients_are_the_same(impl, device):
+    """torch.compile runs backward under forward's autocast, which must not round the table's gradient."""
+
+    def attend(q, k, v, pos_emb, first_key):
+        with torch.autocast(device, torch.float16):
+            return cope_attention(q, k, v, pos_emb, k_gate=v, impl=impl, first_key=first_key, reach=9)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager")
+    for Tq, Tk in (20, 30), (25, 41):
+        x = [t.requires_grad_() for t in on(device, draw(Tq, Tk, D=16, npos=200, H=4, H_kv=2))]
+        first_key = torch.arange(Tq, device=device)[None] // 8 * 8
+        got, ref = (torch.autograd.grad(f(*x, first_key).float().square().sum(), x) for f in (compiled, attend))
+        assert error(got[3], ref[3]) < 1e-5 and all(error(a, b) < 1e-3 for a, b in zip(got, ref, strict=True))
+
+
+@pytest.mark.parametrize("every_argument", [False, True])
+def test_the_ops_return_what_they_promise_the_compiler(impl, device, every_argument):
+    q, k, v, k_gate, pos_emb = on(device, draw(5, 9, D=16, H=2, H_kv=1, separate=True))
+    inputs = q, k, v, None, pos_emb, None, None, 0.25, None, ""
+    if every_argument:
+        z_extra, first_key = q.new_zeros(1, 2, 1, 16), torch.ones(1, 5, dtype=torch.long, device=device)
+        inputs = q, k, v, k_gate, pos_emb, z_extra, first_key, 0.25, 3, ""
+    forward, backward = (getattr(torch.ops.nanocope, f"{impl}_{name}").default for name in ("forward", "backward"))
+    out, stats = forward(*inputs)
+    for op, arguments in (forward, inputs), (backward, (out.clone(), out, stats, *inputs, every_argument)):
+        torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
+        assert (torch.Tag.cudagraph_unsafe in op.tags) == (impl == "eager")  # it reads counts on the host
+
+
+@pytest.mark.parametrize("name", ["reference", "eager"])
+def test_rows_that_no_count_reaches_cost_only_their_gradient(name):
+    def peak(npos):
+        x = [t.requires_grad_() for t in draw(64, D=16, H=8, npos=npos).values()]
+        return peak_mb(lambda: cope_attention(*x, impl=name).sum().backward(), torch.device("cpu"))
+
+    assert peak(16384) < 2 * peak(65) + 16384 * 16 * 4 / 1e6
