@@ -68,7 +68,6 @@ class BenchConfig(DeviceOptions):
         require(self.head_size % 2 == 0, f"RoPE needs an even head_size, not {self.head_size}")
         require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
         require(not self.json or not Path(self.json).is_dir(), f"json={self.json} is a folder; name a file")
-        require(not dispatch.interpreting(), "the interpreter's times mean nothing; unset TRITON_INTERPRET")
 
 
 # The methods
@@ -266,7 +265,8 @@ def training_row(cfg: BenchConfig, rt: Runtime) -> Row:
     small = dict(n_layer=4, n_head=4, n_embd=256, batch_size=2, gradient_accumulation_steps=1)
     changes = dict(npos=cfg.npos, learning_rate=0) | ({} if rt.cuda else small)
     n_tokens, vocab_size = (50257, 50304) if rt.cuda else (256, 256)
-    calls, states, facts = {}, {}, {}
+    facts: dict[str, Any] = {}
+    calls, states = {}, {}
     for name, method in named_methods(cfg.methods).items():
         if name == "sdpa" or (rt.should_compile and name in ("reference", "x-transformers")):
             continue  # a model needs positions, and a compiled model compiles its attention too
@@ -340,6 +340,7 @@ def show(row: Row) -> None:
 
 def main(argv: list[str]) -> dict[str, Any]:
     cfg = configure(BenchConfig, argv)
+    require(not dispatch.interpreting(), "the interpreter's times mean nothing; unset TRITON_INTERPRET")
     rt = Runtime(cfg)
     facts = logs.environment(rt.device) | {"dtype": str(rt.dtype)}
     print(", ".join(f"{key} {value}" for key, value in facts.items()))

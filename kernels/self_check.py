@@ -53,6 +53,10 @@ def fault(variant: Variant, tiles: Any = None) -> str | None:
         found = isolated(variant.device, lambda: errors(variant, tiles))
     except Exception as failure:  # the compiler's errors share no narrower class
         return f"the Triton kernels failed with {type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
+    return judge(variant, found)
+
+
+def judge(variant: Variant, found: dict[str, float]) -> str | None:
     allowed = TOLERANCE[variant.dtype]
     if variant.npos > 64:  # long sums round more
         allowed = max(allowed, 1e-3)

@@ -107,7 +107,7 @@ def _milliseconds(sizes: Variant, scratch: tuple[int, int, int], tiles: "Tiles")
         triton_launch.backward(dout, out, stats, *inputs, False, tiles=tiles)
 
     both_passes()
-    return 1e3 * statistics.median(device_seconds(both_passes, 5, sizes.device) for _ in range(5))
+    return 1e3 * statistics.median(device_seconds(both_passes, 1, sizes.device) for _ in range(7))
 
 
 # The cache: a small file for each key. It is replaced whole, so ranks that start together need no lock.
