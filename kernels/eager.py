@@ -35,7 +35,8 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     k_gate: Tensor
-    z: Tensor
+    table: Tensor | None
+    z_extra: Tensor | None
 
 
 def one_query(
@@ -100,7 +101,7 @@ def forward(
 
 
 def _attend(x: Heads, block: Block, far: int, out: Tensor, lse: Tensor | None) -> None:
-    scores = _score(x, block, far).scores
+    scores = _score(x, block, far, x.q[:, :, block.rows].contiguous()).scores
     if lse is not None:
         lse[..., block.rows] = scores.amax(3)
     weights = torch.softmax(scores, 3, out=scores)
@@ -125,7 +126,9 @@ def backward(
 
     dk, dv = x.k.new_zeros(x.k.shape), x.v.new_zeros(x.v.shape)
     dk_gate = dk if k_gate is None else torch.zeros_like(dk)
-    grads = Gradients(x.q.new_empty(x.q.shape), dk, dv, dk_gate, x.z.new_empty(x.z.shape))
+    dpos_emb = None if pos_emb is None else torch.zeros_like(pos_emb)
+    dz = x.q.new_empty(*q.shape[:3], x.cap + 1) if needs_dz else None
+    grads = Gradients(x.q.new_empty(x.q.shape), dk, dv, dk_gate, dpos_emb, dz)
     if far == k.size(2):
         for block in eager_blocks.without_far_keys(x, blocks, far):
             _differentiate(x, block, far, dout, None, grads)
@@ -144,27 +147,16 @@ def backward(
         grads.k[:, :-far].add_(far_dk[:, 0])
         grads.v[:, :-far].add_(far_dv[:, 0])
 
-    # z = q · (pos_emb - its last row) + z_extra, and its last column is the constant 0.
-    dq, dz, dpos_emb = grads.q.view(q.shape), grads.z.view(*q.shape[:3], -1), None
-    dz[..., -1] = 0
-    if pos_emb is not None:
-        dq += dz @ (pos_emb - pos_emb[..., -1:, :])
-        dpos_emb = (dz.mT @ x.q.view(q.shape)).sum_to_size(pos_emb.shape)
+    if dpos_emb is not None:  # the last row was taken from every other
         dpos_emb[..., -1, :] = -dpos_emb.sum(-2)
-    return (
-        _shaped_like(q, dq),
-        _shaped_like(k, dk),
-        _shaped_like(v, dv),
-        None if k_gate is None else _shaped_like(k_gate, dk_gate),
-        dpos_emb,
-        dz if needs_dz else None,
-    )
+    dq, dk, dv = _shaped_like(q, grads.q), _shaped_like(k, dk), _shaped_like(v, dv)
+    return dq, dk, dv, None if k_gate is None else _shaped_like(k_gate, dk_gate), dpos_emb, dz
 
 
 def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor | None, grads: Gradients) -> None:
     """Write a block's rows of dq and dz, and add to the keys' gradients. `out` is given if it has far keys too."""
-    scores, gate, whole, fraction, slope = _score(x, block, far)
-    queries, dout = x.q[:, :, block.rows], dout[:, :, block.rows]
+    queries, dout = x.q[:, :, block.rows].contiguous(), dout[:, :, block.rows]
+    scores, gate, whole, fraction, slope = _score(x, block, far, queries)
     weights = torch.softmax(scores, 3, out=scores)
     _add_to_keys(grads.v[:, block.keys], weights, dout, 1.0)
     dscores = product(dout, x.v[:, block.keys].mT)
@@ -175,29 +167,47 @@ def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor |
     dbias = band(dscores, block.window)
 
     # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
-    total, upper = _sum_by_index(whole, x.cap + 1, dbias, fraction.mul_(dbias))
-    torch.sub(total, upper, out=grads.z[:, :, block.rows])[..., 1:].add_(upper[..., :-1])
+    dz, upper = _sum_by_index(whole, x.cap + 1, dbias, fraction.mul_(dbias))
+    upper[..., -1] = 0
+    dz.sub_(upper).view(-1)[1:].add_(upper.view(-1)[:-1])
+    dz[..., -1] = 0  # that column of z is the constant 0
 
     # A gate is in the count of its own key and of every older one.
     dgate = slope.mul_(dbias).cumsum_(3)
     dlogits = aten.sigmoid_backward.grad_input(dgate, gate, grad_input=dgate)
     if x.k_gate is x.k:
         dbias += dlogits
-    grads.q[:, :, block.rows] = product(dscores, x.k[:, block.keys], x.scale)
+    dq = product(dscores, x.k[:, block.keys], x.scale)
     _add_to_keys(grads.k[:, block.keys], dscores, queries, x.scale)
     if x.k_gate is not x.k:
         near = block.within(block.window)
         upright = queries.new_zeros(*queries.shape[:3], near.K)
         band(upright, block.window).copy_(dlogits)
-        grads.q[:, :, block.rows].add_(product(upright, x.k_gate[:, near.keys], x.scale))
+        dq += product(upright, x.k_gate[:, near.keys], x.scale)
         _add_to_keys(grads.k_gate[:, near.keys], upright, queries, x.scale)
 
+    # z = q · table + z_extra
+    if x.table is not None and grads.table is not None:
+        _through_table(*(t.view(-1, x.H, block.M, t.size(3)) for t in (dz, queries, dq)), x.table, grads.table)
+    if grads.z_extra is not None:
+        grads.z_extra[:, :, block.rows] = dz.view(-1, x.H, block.M, x.cap + 1)
+    grads.q[:, :, block.rows] = dq
 
-def _score(x: Heads, block: Block, far: int) -> Scores:
+
+def _through_table(dz: Tensor, queries: Tensor, dq: Tensor, table: Tensor, dtable: Tensor) -> None:
+    if table.ndim == 2:  # one product serves all heads
+        dq.flatten(0, 2).addmm_(dz.flatten(0, 2), table)
+        dtable.addmm_(dz.flatten(0, 2).T, queries.flatten(0, 2))
+    else:
+        dq += dz @ table
+        dtable += (dz.mT @ queries).sum(0)
+
+
+def _score(x: Heads, block: Block, far: int, queries: Tensor) -> Scores:
     """A block's scores. If its window allows, keys from the distance `far` on are left to the flash kernel."""
-    scores = logits = _masked_logits(x, block, x.k)
+    scores = logits = _masked_logits(x, block, queries, x.k)
     if x.k_gate is not x.k:
-        logits = _masked_logits(x, block.within(block.window), x.k_gate)
+        logits = _masked_logits(x, block.within(block.window), queries, x.k_gate)
     if block.window <= far:
         _add_from_distance(scores, far, -math.inf)
 
@@ -208,20 +218,24 @@ def _score(x: Heads, block: Block, far: int) -> Scores:
         scores[..., -block.M].add_(count[..., 0].clamp(max=0))  # a NaN gate must show in the output,
     count = count.nan_to_num_(x.cap).clamp_(max=x.cap)  # and must not become a wild index
 
-    whole, fraction, z = count.long(), count.frac_(), x.z[:, :, block.rows]
-    slopes = torch.zeros_like(z)
-    torch.sub(z[..., 1:], z[..., :-1], out=slopes[..., :-1])
-    near_scores = band(scores, block.window)
-    gathered = z.gather(3, whole)
-    near_scores += gathered
-    slope = torch.gather(slopes, 3, whole, out=gathered)
+    z_extra = None if x.z_extra is None else x.z_extra[:, :, block.rows]
+    z = _position_logits(queries.view(-1, x.H, *queries.shape[2:]), x.table, z_extra)
+    z = z.contiguous().view(*queries.shape[:3], -1)  # (N, G, M, cap + 1)
+    slopes = torch.empty_like(z)
+    torch.sub(z.view(-1)[1:], z.view(-1)[:-1], out=slopes.view(-1)[:-1])  # one long row is faster than many short
+    slopes[..., -1] = 0
+
+    whole, fraction = count.int().long(), count.frac_()
+    below = z.gather(3, whole)
+    near_scores = band(scores, block.window).add_(below)
+    slope = torch.gather(slopes, 3, whole, out=below)
     near_scores.addcmul_(fraction, slope)
     return Scores(scores, gate, whole, fraction, slope)
 
 
-def _masked_logits(x: Heads, block: Block, keys: Tensor) -> Tensor:
-    logits = product(x.q[:, :, block.rows], keys[:, block.keys].mT, x.scale)
-    logits[..., -block.M :].add_(logits.new_full((block.M, block.M), -math.inf).triu_(1))
+def _masked_logits(x: Heads, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
+    logits = product(queries, keys[:, block.keys].mT, x.scale)
+    logits[..., -block.M :].add_(block.future[: block.M, : block.M])
     if x.first_key is not None and block.seen_by_all > block.keys.start:
         index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
         logits[..., : len(index)].masked_fill_(index < x.first_key[:, :, block.rows], -math.inf)
@@ -247,7 +261,7 @@ def _sum_by_index(index: Tensor, size: int, *values: Tensor) -> list[Tensor]:
     turns among a few copies of the row.
     """
     N, G, M, W = index.shape
-    copies = min(max(W // (2 * size), 1), 4)
+    copies = 4 if W >= max(256, 4 * size) else 1
     if copies > 1:
         index += torch.arange(W, device=index.device) % copies * size
     sums = [x.new_zeros(N, G, M, copies * size).scatter_add_(3, index, x) for x in values]
@@ -263,13 +277,15 @@ def _as_heads(
     q = q.to(dtype).contiguous()
     k, v = k.to(dtype).flatten(0, 1).contiguous(), v.to(dtype).flatten(0, 1).contiguous()
     k_gate = k if k_gate is None else k_gate.to(dtype).flatten(0, 1).contiguous()
-    if pos_emb is not None:
-        pos_emb = pos_emb - pos_emb[..., -1:, :]  # softmax ignores a constant, so let z be 0 at the cap
-    z = _position_logits(q, pos_emb, z_extra).reshape(N, G, Tq, -1)
+    table, cap = None, 0
+    if pos_emb is not None:  # softmax ignores a constant, so let z be 0 at the cap
+        table, cap = pos_emb - pos_emb[..., -1:, :], pos_emb.size(-2) - 1
+    if z_extra is not None:
+        z_extra, cap = z_extra.expand(B, H, Tq, -1), z_extra.size(3) - 1
     if first_key is not None:  # a query that sees no key is given its own, and its result is dropped
         own = torch.arange(Tk - Tq, Tk, device=q.device)
         first_key = first_key.clamp(min=0).minimum(own).repeat_interleave(H_kv, 0)[:, None, :, None]
-    return Heads(q.view(N, G, Tq, D), k, v, k_gate, z, first_key, scale, reach or Tk)
+    return Heads(q.view(N, G, Tq, D), k, v, k_gate, table, z_extra, first_key, scale, reach or Tk, cap, H)
 
 
 def _position_logits(q: Tensor, pos_emb: Tensor | None, z_extra: Tensor | None) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 FEW_QUERIES = 16  # so many count all their keys, which needs no host sync
+STEP = 32  # of the windows; a CPU does what is left of a row without vector instructions
 FLASH_FROM = 1280  # on fewer far keys, the flash kernel's large tiles waste too much beside the diagonal
 
 
@@ -18,14 +19,13 @@ class Heads(NamedTuple):
     k: Tensor  # (N, Tk, D), as are v and k_gate
     v: Tensor
     k_gate: Tensor  # k itself, unless the gates have keys of their own
-    z: Tensor  # (N, G, Tq, cap + 1), the logit of each whole position; 0 at the cap
+    table: Tensor | None  # (cap + 1, D) or (H, cap + 1, D), with a last row of 0
+    z_extra: Tensor | None  # (B, H, Tq, cap + 1)
     first_key: Tensor | None  # (N, 1, Tq, 1), from 0 to the query's own index
     scale: float
     reach: int
-
-    @property
-    def cap(self) -> int:
-        return self.z.size(3) - 1
+    cap: int
+    H: int
 
 
 class Block(NamedTuple):
@@ -35,6 +35,7 @@ class Block(NamedTuple):
     keys: slice
     seen_by_all: int  # first_key hides no key from this one on
     window: int  # a key so many tokens back, or more, is at the cap
+    future: Tensor  # (M, M) or larger, -inf above the diagonal
 
     @property
     def M(self) -> int:
@@ -47,13 +48,13 @@ class Block(NamedTuple):
     def within(self, distance: int) -> "Block":
         """Without the keys that are so many tokens back, or more, for every row."""
         start = max(self.keys.start, self.keys.stop - self.M + 1 - distance)
-        return Block(self.rows, slice(start, self.keys.stop), self.seen_by_all, self.window)
+        return self._replace(keys=slice(start, self.keys.stop))
 
     def split(self, M: int) -> Iterator["Block"]:
         for row in reversed(range(self.rows.start, self.rows.stop, M)):
             stop = min(row + M, self.rows.stop)
             keys = slice(self.keys.start, self.keys.stop - (self.rows.stop - stop))
-            yield Block(slice(row, stop), keys, min(self.seen_by_all, keys.stop), self.window)
+            yield self._replace(rows=slice(row, stop), keys=keys, seen_by_all=min(self.seen_by_all, keys.stop))
 
 
 def gates(logits: Tensor) -> Tensor:
@@ -92,11 +93,11 @@ def may_use_flash(x: Heads) -> bool:
 def cut(x: Heads) -> list[Block]:
     """The blocks, each with all the keys that it sees. The largest is first: the rest reuse its memory."""
     Tq, Tk = x.q.size(2), x.k.size(1)
-    whole = Block(slice(0, Tq), slice(0, Tk), 0 if x.first_key is None else Tk, min(x.reach, Tk))
-    if Tq <= FEW_QUERIES:
-        return [whole]
-    blocks = list(whole.split(block_rows(x, FLASH_FROM if may_use_flash(x) else Tk)))
-    if x.first_key is None:
+    M = Tq if Tq <= FEW_QUERIES else min(Tq, block_rows(x, FLASH_FROM if may_use_flash(x) else Tk))
+    future = x.q.new_full((M, M), -math.inf).triu_(1)
+    whole = Block(slice(0, Tq), slice(0, Tk), 0 if x.first_key is None else Tk, min(x.reach, Tk), future)
+    blocks = list(whole.split(M))
+    if x.first_key is None or Tq <= FEW_QUERIES:
         return blocks
     oldest, newest = torch.stack(x.first_key.flatten(1).aminmax(dim=0)).tolist()  # over the heads
     return [
@@ -109,7 +110,7 @@ def narrow_windows(x: Heads, blocks: list[Block]) -> list[Block]:
     """Give each block a window within which all its rows reach the cap, if that saves work."""
     if x.q.size(2) <= FEW_QUERIES:
         return blocks
-    guess = int(2 * x.cap + 4 * x.cap**0.5) + 1  # enough if half of the gates are open
+    guess = _rounded_up(2 * x.cap + 4 * x.cap**0.5 + 1)  # enough if half of the gates are open
     if len(blocks) < 8:
         return _search(x, blocks, guess)
     # Three blocks show where to start for the rest, and whether gates are too sparse for any window to do.
@@ -127,9 +128,13 @@ def _search(x: Heads, blocks: list[Block], guess: int) -> list[Block]:
             if count >= x.cap * 1.0001:  # with room for a sum that rounds otherwise
                 blocks[i] = blocks[i]._replace(window=window)
             elif count > 0:
-                wider[i] = int(1.1 * window * x.cap / count) + 1
+                wider[i] = _rounded_up(min(1.05 * window * x.cap / count + 1, blocks[i].K))
         tries = wider
     return blocks
+
+
+def _rounded_up(window: float) -> int:
+    return STEP * math.ceil(window / STEP)
 
 
 def _worth_trying(block: Block, window: int) -> bool:
