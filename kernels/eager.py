@@ -72,7 +72,11 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
     first_key: Tensor | None, scale: float, reach: int | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and for each query its block's window and three numbers for the flash kernel's part."""
+    """The output, and four numbers for each query.
+
+    They are its block's window, the distance from which keys went to the flash kernel, and if any did, the
+    log-sum-exp and the share of the weight that the other keys have.
+    """
     x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
     blocks = eager_blocks.narrow_windows(x, eager_blocks.cut(x))
     far = eager_blocks.flash_distance(x, blocks)
@@ -89,7 +93,8 @@ def forward(
         far_out, far_lse = aten._scaled_dot_product_flash_attention_for_cpu(
             x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], is_causal=True, scale=scale
         )
-        far_lse = F.pad(far_lse, (far, 0), value=-math.inf).masked_fill_(window > far, -math.inf)  # wide: all done
+        far_lse = F.pad(far_lse, (far, 0), value=-math.inf)
+        far_lse.masked_fill_(window > far, -math.inf)  # these blocks have done their own far keys
         torch.sigmoid(lse - far_lse, out=near_share)
         out[:, :, far:].lerp_(far_out, (far_lse - lse)[..., far:, None].sigmoid_())
         torch.logaddexp(lse, far_lse, out=lse)
@@ -101,10 +106,11 @@ def forward(
 
 
 def _attend(x: Heads, block: Block, far: int, out: Tensor, lse: Tensor | None) -> None:
+    """Write a block's rows. It is a function of its own so that the next block reuses its memory."""
     scores = _score(x, block, far, x.q[:, :, block.rows].contiguous()).scores
     if lse is not None:
         lse[..., block.rows] = scores.amax(3)
-    weights = torch.softmax(scores, 3, out=scores)
+    weights = _softmax(scores)
     if lse is not None:
         lse[..., block.rows].sub_(weights.amax(3).log_())
     out[:, :, block.rows] = product(weights, x.v[:, block.keys])
@@ -154,21 +160,21 @@ def backward(
 
 
 def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor | None, grads: Gradients) -> None:
-    """Write a block's rows of dq and dz, and add to the keys' gradients. `out` is given if it has far keys too."""
+    """Write a block's rows of dq and dz, and add to the other gradients. `out` is needed beside the flash kernel."""
     queries, dout = x.q[:, :, block.rows].contiguous(), dout[:, :, block.rows]
     scores, gate, whole, fraction, slope = _score(x, block, far, queries)
-    weights = torch.softmax(scores, 3, out=scores)
-    _add_to_keys(grads.v[:, block.keys], weights, dout, 1.0)
+    weights = _softmax(scores)
+    _add_to_keys(grads.v[:, block.keys], weights, dout)
     dscores = product(dout, x.v[:, block.keys].mT)
     if out is None:
-        aten._softmax_backward_data.out(dscores, weights, 3, weights.dtype, grad_input=dscores)
+        dscores = aten._softmax_backward_data(dscores, weights, 3, weights.dtype)
     else:
         dscores.sub_((dout * out[:, :, block.rows]).sum(3, keepdim=True)).mul_(weights)
     dbias = band(dscores, block.window)
 
     # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
     dz, upper = _sum_by_index(whole, x.cap + 1, dbias, fraction.mul_(dbias))
-    upper[..., -1] = 0
+    upper[..., -1] = 0  # so that nothing, not even a NaN, passes to the next row
     dz.sub_(upper).view(-1)[1:].add_(upper.view(-1)[:-1])
     dz[..., -1] = 0  # that column of z is the constant 0
 
@@ -177,24 +183,26 @@ def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor |
     dlogits = aten.sigmoid_backward.grad_input(dgate, gate, grad_input=dgate)
     if x.k_gate is x.k:
         dbias += dlogits
-    dq = product(dscores, x.k[:, block.keys], x.scale)
+    dq = product(dscores, x.k[:, block.keys])
     _add_to_keys(grads.k[:, block.keys], dscores, queries, x.scale)
     if x.k_gate is not x.k:
         near = block.within(block.window)
         upright = queries.new_zeros(*queries.shape[:3], near.K)
         band(upright, block.window).copy_(dlogits)
-        dq += product(upright, x.k_gate[:, near.keys], x.scale)
+        dq += product(upright, x.k_gate[:, near.keys])
         _add_to_keys(grads.k_gate[:, near.keys], upright, queries, x.scale)
+    dq *= x.scale
 
     # z = q · table + z_extra
     if x.table is not None and grads.table is not None:
-        _through_table(*(t.view(-1, x.H, block.M, t.size(3)) for t in (dz, queries, dq)), x.table, grads.table)
+        _through_table(_ungrouped(x, dz), _ungrouped(x, queries), _ungrouped(x, dq), x.table, grads.table)
     if grads.z_extra is not None:
-        grads.z_extra[:, :, block.rows] = dz.view(-1, x.H, block.M, x.cap + 1)
+        grads.z_extra[:, :, block.rows] = _ungrouped(x, dz)
     grads.q[:, :, block.rows] = dq
 
 
 def _through_table(dz: Tensor, queries: Tensor, dq: Tensor, table: Tensor, dtable: Tensor) -> None:
+    """Add to dq and dtable. dz is (B, H, M, cap + 1), and queries and dq are (B, H, M, D)."""
     if table.ndim == 2:  # one product serves all heads
         dq.flatten(0, 2).addmm_(dz.flatten(0, 2), table)
         dtable.addmm_(dz.flatten(0, 2).T, queries.flatten(0, 2))
@@ -219,13 +227,13 @@ def _score(x: Heads, block: Block, far: int, queries: Tensor) -> Scores:
     count = count.nan_to_num_(x.cap).clamp_(max=x.cap)  # and must not become a wild index
 
     z_extra = None if x.z_extra is None else x.z_extra[:, :, block.rows]
-    z = _position_logits(queries.view(-1, x.H, *queries.shape[2:]), x.table, z_extra)
+    z = _position_logits(_ungrouped(x, queries), x.table, z_extra)
     z = z.contiguous().view(*queries.shape[:3], -1)  # (N, G, M, cap + 1)
     slopes = torch.empty_like(z)
     torch.sub(z.view(-1)[1:], z.view(-1)[:-1], out=slopes.view(-1)[:-1])  # one long row is faster than many short
     slopes[..., -1] = 0
 
-    whole, fraction = count.int().long(), count.frac_()
+    whole, fraction = count.long(), count.frac_()
     below = z.gather(3, whole)
     near_scores = band(scores, block.window).add_(below)
     slope = torch.gather(slopes, 3, whole, out=below)
@@ -234,7 +242,7 @@ def _score(x: Heads, block: Block, far: int, queries: Tensor) -> Scores:
 
 
 def _masked_logits(x: Heads, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
-    logits = product(queries, keys[:, block.keys].mT, x.scale)
+    logits = product(x.scale * queries, keys[:, block.keys].mT)
     logits[..., -block.M :].add_(block.future[: block.M, : block.M])
     if x.first_key is not None and block.seen_by_all > block.keys.start:
         index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
@@ -249,7 +257,12 @@ def _add_from_distance(pairs: Tensor, distance: int, value: float) -> None:
         pairs[..., : K - distance].add_(pairs.new_full((M, K - distance), value).tril_(K - M - distance))
 
 
-def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float) -> None:
+def _softmax(scores: Tensor) -> Tensor:
+    """May overwrite the scores."""
+    return torch.softmax(scores, 3, out=scores if scores.is_cpu else None)
+
+
+def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     """total (N, K, D) += scale · weights (N, G, M, K) transposed, times rows (N, G, M, D)."""
     total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)), alpha=scale)
 
@@ -286,6 +299,11 @@ def _as_heads(
         own = torch.arange(Tk - Tq, Tk, device=q.device)
         first_key = first_key.clamp(min=0).minimum(own).repeat_interleave(H_kv, 0)[:, None, :, None]
     return Heads(q.view(N, G, Tq, D), k, v, k_gate, table, z_extra, first_key, scale, reach or Tk, cap, H)
+
+
+def _ungrouped(x: Heads, rows: Tensor) -> Tensor:
+    """(N, G, M, C) as (B, H, M, C)."""
+    return rows.view(-1, x.H, *rows.shape[2:])
 
 
 def _position_logits(q: Tensor, pos_emb: Tensor | None, z_extra: Tensor | None) -> Tensor:

@@ -25,7 +25,7 @@ class Heads(NamedTuple):
     scale: float
     reach: int
     cap: int
-    H: int
+    H: int  # query heads in a batch row
 
 
 class Block(NamedTuple):
@@ -61,11 +61,10 @@ def gates(logits: Tensor) -> Tensor:
     return logits.sigmoid()
 
 
-def product(x: Tensor, y: Tensor, scale: float = 1.0) -> Tensor:
+def product(x: Tensor, y: Tensor) -> Tensor:
     """(N, G, M, A) times (N, A, C). A group's queries are stacked, so that its keys are never repeated."""
     N, G, M, A = x.shape
-    result = x.new_empty(N, G * M, y.size(2)).baddbmm_(x.reshape(N, G * M, A), y, beta=0, alpha=scale)
-    return result.view(N, G, M, -1)
+    return x.reshape(N, G * M, A).bmm(y).view(N, G, M, -1)
 
 
 def band(x: Tensor, window: int) -> Tensor:
@@ -87,7 +86,8 @@ def block_rows(x: Heads, keys: int) -> int:
 
 
 def may_use_flash(x: Heads) -> bool:
-    return x.q.is_cpu and x.first_key is None and FLASH_FROM < x.q.size(2) == x.k.size(1)
+    """The kernel scales its mask too, so a scale must be positive."""
+    return x.q.is_cpu and x.first_key is None and x.scale > 0 and FLASH_FROM < x.q.size(2) == x.k.size(1)
 
 
 def cut(x: Heads) -> list[Block]:
@@ -100,10 +100,11 @@ def cut(x: Heads) -> list[Block]:
     if x.first_key is None or Tq <= FEW_QUERIES:
         return blocks
     oldest, newest = torch.stack(x.first_key.flatten(1).aminmax(dim=0)).tolist()  # over the heads
-    return [
+    blocks = [
         block._replace(keys=slice(min(oldest[block.rows]), block.keys.stop), seen_by_all=max(newest[block.rows]))
         for block in blocks
     ]
+    return sorted(blocks, key=lambda block: -block.K)
 
 
 def narrow_windows(x: Heads, blocks: list[Block]) -> list[Block]:
@@ -143,7 +144,7 @@ def _worth_trying(block: Block, window: int) -> bool:
 
 def _least_count(x: Heads, block: Block, window: int) -> Tensor:
     """Hidden keys may count here: a row whose window holds one sees nothing beyond it."""
-    logits = product(x.q[:, :, block.rows], x.k_gate[:, block.within(window).keys].mT, x.scale)
+    logits = product(x.scale * x.q[:, :, block.rows], x.k_gate[:, block.within(window).keys].mT)
     return gates(band(logits, window)).sum(3).min()
 
 

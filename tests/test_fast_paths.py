@@ -29,10 +29,10 @@ def test_far_keys_go_to_the_flash_kernel(gates, separate, dtype):
     assert any("flash_attention_for_cpu_backward" in event.key for event in profile.key_averages())
 
 
-def check_in_float64(x, **masks):
+def check_in_float64(x, **options):
     x = {name: t.double() for name, t in x.items()}
     dout = torch.randn(x["q"].shape)
-    got, ref = (both_passes(x, dout, impl=impl, **masks) for impl in ("eager", "reference"))
+    got, ref = (both_passes(x, dout, impl=impl, **options) for impl in ("eager", "reference"))
     assert all((got[name] - ref[name]).abs().max() < 1e-10 for name in ref)
 
 
@@ -42,19 +42,23 @@ def test_any_block_size_gives_the_same_function(monkeypatch, seed):
     rng = random.Random(-seed)
     rows = rng.choice([3, 7, 16, 1024])
     monkeypatch.setattr(eager_blocks, "FLASH_FROM", rng.choice([1, 1, 10**9]))
+    monkeypatch.setattr(eager_blocks, "STEP", rng.choice([1, 8]))
     monkeypatch.setattr(eager_blocks, "block_rows", lambda *_: rows)
     x, masks = random_case(seed, longest=120)
     check_in_float64(x, **masks)
 
 
-@pytest.mark.parametrize("separate", [False, True])
-def test_rows_that_outgrow_the_flash_kernels_distance(monkeypatch, separate):
+@pytest.mark.parametrize("separate, scale", [(False, None), (True, 0.3), (False, -0.25), (False, 0.0)])
+def test_rows_that_outgrow_the_flash_kernels_distance(monkeypatch, separate, scale):
+    monkeypatch.setattr(eager_blocks, "STEP", 1)
     monkeypatch.setattr(eager_blocks, "FLASH_FROM", 1)
     monkeypatch.setattr(eager_blocks, "block_rows", lambda x, keys: 8 if keys == 1 else 3)
     x = draw(300, D=16, npos=5, H=2, H_kv=1, logits=GATES["mostly open"], separate=separate)
     x["q"][0, 1, 140, 0] = -9  # never reaches the cap
     x["q"][0, 0, 200, 0] = -2.5  # needs a wider window than the rest
-    check_in_float64(x)
+    if scale and scale < 0:
+        x["q"].neg_()
+    check_in_float64(x, scale=scale)
 
 
 def work(monkeypatch, name, x, **masks):
@@ -77,6 +81,11 @@ def test_one_shut_row_widens_only_its_own_block(monkeypatch, row):
     before = work(monkeypatch, "gates", x)
     x["q"][0, 0, row, 0] = -20
     assert before < 2048 * 64 and before < work(monkeypatch, "gates", x) <= before + 192 * 2048
+
+
+def test_a_short_last_document_does_not_widen_the_others(monkeypatch):
+    first_key = torch.tensor([[0] * 768 + list(range(768, 1024))])
+    assert work(monkeypatch, "gates", draw(1024, D=16, npos=5, logits=(1, 1)), first_key=first_key) <= 1024 * 64
 
 
 def test_reach_bounds_the_counting_whatever_the_gates(monkeypatch):
