@@ -274,7 +274,7 @@ def _sum_by_index(index: Tensor, size: int, *values: Tensor) -> list[Tensor]:
     turns among a few copies of the row.
     """
     N, G, M, W = index.shape
-    copies = 4 if W >= max(256, 4 * size) else 1
+    copies = 1 if max(256, 4 * size) > W else 4
     if copies > 1:
         index += torch.arange(W, device=index.device) % copies * size
     sums = [x.new_zeros(N, G, M, copies * size).scatter_add_(3, index, x) for x in values]
