@@ -42,7 +42,7 @@ ROOT = Path(__file__).resolve().parent
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
 REHEARSAL = "*** REHEARSAL ON A CPU: NO GPU RAN ANYTHING, AND THE TIMES MEAN NOTHING ***"
 EVERY_ARGUMENT = dict(gate_keys=True, grouped=True, z_extra=True, needs_dz=True, first_key=True, reach=True)
-LOSS_GAP = 0.05  # allowed at any step, between a training through Triton and the same through the eager path
+LOSS_GAP = 0.01  # allowed between Triton and the eager path at any step. At our low learning rate, rounding gives 0.001
 
 
 @dataclass(kw_only=True)
@@ -158,10 +158,10 @@ def _op_row(regime: str, inputs: list[torch.Tensor], limit: float | None, rt: Ru
 
 def compare_training(rt: Runtime, name: str, scratch: str, flags: list[str], ranks: int) -> Iterator[Row]:
     """train.py through Triton, compiled where it would be, and then in one process through the eager path."""
-    size = "--n_layer=2 --n_head=2 --n_embd=128 --block_size=512 --batch_size=4 --max_iters=40"
+    size = "--n_layer=2 --n_head=2 --n_embd=128 --block_size=512 --batch_size=2 --max_iters=40"
     if not rt.cuda:
         size = "--n_layer=1 --n_head=1 --n_embd=16 --block_size=16 --batch_size=1 --max_iters=3"
-    recipe = "--npos=16 --gradient_accumulation_steps=2 --learning_rate=2e-3 --warmup_iters=5 --log_interval=1"
+    recipe = "--npos=16 --gradient_accumulation_steps=2 --learning_rate=5e-4 --warmup_iters=5 --log_interval=1"
     common = [*size.split(), *recipe.split(), "--eval_iters=1", f"--dataset={scratch}", *flags]
     common.append(f"--device={rt.device}")
     folders = {attn: Path(scratch, name, attn) for attn in ("triton", "eager")}
