@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from nanocope.cli.errors import extra
 from nanocope.model import GPT
@@ -104,6 +103,8 @@ class Log:
         self.file.truncate(min(size, self.file.tell()))  # later steps are about to be made again
         self.bar = None
         if sys.stdout.isatty():
+            from tqdm import tqdm  # gpu_check.py trains on a bare torch, without it
+
             self.bar = tqdm(total=self.steps, initial=step, file=sys.stdout, dynamic_ncols=True)
         self.first_step, self.started = step, time.perf_counter()
 
