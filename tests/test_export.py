@@ -12,7 +12,7 @@ from tiktoken_ext import openai_public
 from nanocope import export, sample
 from nanocope.cli.errors import UserError
 from nanocope.data import tokenization
-from nanocope.data.tokenization import Words, characters, from_json, named
+from nanocope.data.tokenization import Words, characters, from_json, named, same_tokenizer
 from nanocope.training.tokenizer_json import tokenizer_json
 
 BYTES = named("byte")
@@ -63,6 +63,7 @@ def test_bytes_characters_and_words_keep_their_ids():
         backend = as_exported(tokenizer).backend
         assert backend.encode(text).ids == tokenizer.encode(text) and backend.decode(tokenizer.encode(text)) == text
         assert backend.get_vocab_size() == tokenizer.vocab_size
+    assert same_tokenizer(BYTES.spec, as_exported(BYTES).spec) and same_tokenizer(chars.spec, as_exported(chars).spec)
     with pytest.raises(Exception, match="unknown"):
         as_exported(chars).encode("猫")
 

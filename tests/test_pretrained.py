@@ -224,6 +224,9 @@ def test_bad_files_and_names_are_explained(tmp_path):
     (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(UserError, match="model.safetensors is damaged.*git lfs pull"):
         sample.load(f"hf:{tmp_path}")
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(UserError, match="no tokenizer.json.*\n.*save_pretrained"):
+        sample.load(f"hf:{tmp_path}")
 
 
 def test_a_llama_takes_cope_on_and_needs_its_own_tokenizer(tmp_path, capsys):

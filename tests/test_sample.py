@@ -10,6 +10,7 @@ from nanocope import sample
 from nanocope.cli.errors import UserError
 from nanocope.data.tokenization import Characters, characters, named
 from nanocope.model import GPT
+from nanocope.training import loading
 
 pytest_plugins = ["support"]
 LETTERS = Characters("abcdefghijk", eot=True)
@@ -124,5 +125,20 @@ def test_load_takes_a_run_or_a_file(tmp_path, monkeypatch):
         model, tokenizer = sample.load(source, window=3)
         assert torch.equal(model.wte.weight, saved.wte.weight) and tokenizer.spec == LETTERS.spec
         assert model.config.window == 3 and not model.training
+    with pytest.raises(UserError, match="rope_factor does nothing to a model with pos=cope"):
+        sample.load("~/run", rope_factor=2)
     with pytest.raises(UserError, match="no checkpoint at"):
         sample.load(tmp_path / "lost")
+
+
+def test_an_older_checkpoint_of_a_task_is_corrected_from_its_training_length(tmp_path):
+    state = loading.load_trained(save_run(tmp_path, random_model(LETTERS), LETTERS))
+    state["config"] = {"task": "selective_copy", "task_size": 4}
+    assert loading.restore(state, torch.device("cpu"), length_correction=True).config.train_length == 3 * 4 + 1
+
+
+def test_a_checkpoint_of_edited_code_is_explained(tmp_path):
+    state = loading.load_trained(save_run(tmp_path, random_model(LETTERS), LETTERS))
+    for part, name in ("model_args", "qk_norm"), ("model", "h.0.attn.q_norm.weight"):
+        with pytest.raises(UserError, match=f"{name}.*use the code that saved it"):
+            loading.restore(state | {part: state[part] | {name: torch.ones(1)}}, torch.device("cpu"))

@@ -8,10 +8,19 @@ import torch
 
 from nanocope.cli.errors import UserError, require
 from nanocope.configurator import PathText
+from nanocope.data.tasks import TASKS, saved_options
 from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training import checkpoint, nanogpt, pretrained
 from nanocope.training.backend import require_possible
+
+OTHER_CODE = "use the code that saved it"
+ENCODINGS_OF = {  # the options that only some encodings read
+    "length_correction": ("cope", "rel"),
+    "rope_theta": ("rope",),
+    "rope_factor": ("rope",),
+    "cope_reach": ("cope",),
+}
 
 
 @dataclass(kw_only=True)
@@ -70,19 +79,32 @@ def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, An
 
 def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
     """The model in evaluation mode, with `changes` to its options."""
-    n_tokens = min(state["tokenizer"]["vocab_size"], state["model_args"]["vocab_size"])
-    from_tokenizer = {"n_tokens": n_tokens, "eot": state["tokenizer"]["eot"]}
-    try:
-        model = GPT(GPTConfig(**state["model_args"] | from_tokenizer | {"attn": "auto"} | changes))
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    except TypeError as error:
-        raise UserError(
-            f"this model has an option that model.py lacks ({error}); use the code that saved it"
-        ) from error
+    model = GPT(model_config(state, changes))
     require_possible(model.config, device, torch.float32)
+    differing = state["model"].keys() ^ model.state_dict().keys()
+    require(not differing, f"this model and model.py differ in {pretrained.some(differing)}; {OTHER_CODE}")
     model.load_state_dict(state["model"])
     return model.to(device).eval()
+
+
+def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
+    saved, tokenizer = state["model_args"], state["tokenizer"]
+    unknown = saved.keys() - {field.name for field in fields(GPTConfig)}
+    require(not unknown, f"this model has options that model.py lacks ({', '.join(sorted(unknown))}); {OTHER_CODE}")
+    n_tokens = min(tokenizer["vocab_size"], saved["vocab_size"])
+    try:
+        config = GPTConfig(**saved | {"n_tokens": n_tokens, "eot": tokenizer["eot"], "attn": "auto"} | changes)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    for name, encodings in ENCODINGS_OF.items():
+        applies = any(encoding in config.pos for encoding in encodings)
+        require(applies or not changes.get(name), f"{name} does nothing to a model with pos={config.pos}; drop it")
+
+    # A task's older checkpoint has no train_length, and its block_size is that of the longest split.
+    task = state["config"].get("task")
+    if task in TASKS and not config.train_length and (config.length_correction or config.rope_factor > 1):
+        config.train_length = TASKS[task](saved_options(state["config"]), "").longest_trained
+    return config
 
 
 def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nanocope.cli.errors import UserError, extra, require
 from nanocope.data import hub
-from nanocope.data.tokenization import from_spec, named
+from nanocope.data.tokenization import Tokenizer, from_spec, named
 from nanocope.model import GPT, GPTConfig
 from nanocope.training import checkpoint, families
 
@@ -32,7 +32,7 @@ def load(source: str) -> dict[str, Any]:
     config = hub.read_json(hub.model_file(source, "config.json"))
     with explained(f"hf:{source}"):  # before the large download
         args = model_args(config)
-    tokenizer = from_spec(config["nanocope_tokenizer"]) if config.get("nanocope_tokenizer") else named(f"hf:{source}")
+    tokenizer = read_tokenizer(source, config)
     weights = read_weights(source)
 
     with explained(f"hf:{source}"):
@@ -83,6 +83,17 @@ def model_args(config: dict[str, Any]) -> dict[str, Any]:
         return asdict(GPTConfig(**args))
     except (ArithmeticError, KeyError, TypeError) as error:
         raise UserError(f"its config.json is damaged, or needs a newer nanocope ({error!r})") from error
+
+
+def read_tokenizer(source: str, config: dict[str, Any]) -> Tokenizer:
+    if config.get("nanocope_tokenizer"):  # an export's bytes, characters, words or tiktoken encoding
+        return from_spec(config["nanocope_tokenizer"])
+    try:
+        hub.model_file(source, "tokenizer.json")
+    except UserError as error:
+        advice = "In transformers, the tokenizer's save_pretrained(FOLDER) writes that file beside a model"
+        raise UserError(f"{error}\n{advice}") from error
+    return named(f"hf:{source}")
 
 
 def read_weights(source: str) -> Weights:
