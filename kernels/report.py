@@ -34,16 +34,16 @@ _SHARED_LIMITS = {  # bytes per block
     "sm_120": 101_376,
     "gfx942": 65_536,
 }
-_VARIANTS = [  # dtype, head size, npos, gate keys: each column of the tile table at its largest, and more
-    ("bfloat16", 64, 64, False),
-    ("bfloat16", 64, 64, True),
-    ("bfloat16", 64, 512, True),
-    ("bfloat16", 128, 64, False),
-    ("float16", 128, 64, True),
-    ("float16", 128, 512, True),
-    ("float16", 24, 512, False),
-    ("float32", 64, 64, True),
-    ("float32", 128, 64, True),
+_OPTIONS = ("gate_keys", "z_extra", "first_key", "reach")  # each compiles more code in
+_VARIANTS = [  # dtype, head size, npos, options: each column of the tile table at its largest, and more
+    ("bfloat16", 64, 64, ()),
+    ("bfloat16", 64, 64, _OPTIONS),
+    ("bfloat16", 64, 512, ("first_key",)),
+    ("bfloat16", 128, 64, ()),
+    ("float16", 128, 512, _OPTIONS),
+    ("float16", 24, 64, ("gate_keys", "reach")),
+    ("float32", 64, 64, _OPTIONS),
+    ("float32", 128, 64, _OPTIONS),
 ]
 _YARDSTICKS = {
     "band diagonal": "flash forward",
@@ -59,17 +59,18 @@ class _Case(NamedTuple):
     dtype: str
     head_size: int
     npos: int
-    gate_keys: bool
+    options: tuple[str, ...]
 
 
 def _expand(text: str) -> list[_Case]:
     """The cases that a command-line argument stands for."""
     if text in _SHARED_LIMITS:
         return [_Case(text, *variant) for variant in _VARIANTS]
-    match = re.fullmatch(r"(\w+),(bfloat16|float16|float32),([1-9]\d*),([1-9]\d*)(,gate_keys)?", text)
+    options = "|".join(_OPTIONS)
+    match = re.fullmatch(rf"(\w+),(bfloat16|float16|float32),([1-9]\d*),([1-9]\d*)((?:,(?:{options}))*)", text)
     if not match or match[1] not in _SHARED_LIMITS or int(match[3]) > 128:
         raise ValueError(f"{text!r} is no case: see --help. The targets are {', '.join(_SHARED_LIMITS)}")
-    return [_Case(match[1], match[2], int(match[3]), int(match[4]), bool(match[5]))]
+    return [_Case(match[1], match[2], int(match[3]), int(match[4]), tuple(match[5].split(",")[1:]))]
 
 
 @contextmanager
@@ -122,51 +123,53 @@ def _inner_loops(code: list[tuple[str, str]]) -> list[list[str]]:
     return [[code[i][1] for i in loop] for loop in inner]
 
 
-def _measure(case: _Case, flash: bool) -> Iterator[dict]:
-    """One row per inner loop. Lengths and head counts are not compiled in, so small inputs serve."""
+def _compile(case: _Case, flash: bool) -> tuple[triton_launch.Tiles, list]:
+    """The three kernels, then flash attention's. Lengths and head counts are not compiled in, so small inputs serve."""
     dtype = getattr(torch, case.dtype)
     q, k, v, k_gate = torch.empty(1, 128, 4, 16, case.head_size, dtype=dtype).permute(2, 0, 3, 1, 4)
     z = torch.empty(1, 16, 128, case.npos)
-    inputs = (
-        q,
-        k,
-        v,
-        k_gate if case.gate_keys else None,
-        torch.empty(case.npos, case.head_size),
-        None,
-        None,
-        0.125,
-        None,
-    )
-    loops = [["band diagonal", "band forward", "far forward"], ["far dq", "band backward"], ["far dk dv"]]
+    optional = {"gate_keys": k_gate, "z_extra": z, "first_key": torch.zeros(1, 128, dtype=torch.int64), "reach": 100}
+    given: dict[str, Any] = {name: value if name in case.options else None for name, value in optional.items()}
+    pos_emb = torch.empty(case.npos, case.head_size)
+    inputs = q, k, v, given["gate_keys"], pos_emb, given["z_extra"], given["first_key"], 0.125, given["reach"]
     with _compile_only(case.target) as compiled:
+        tiles = triton_launch.default_tiles(case.head_size, dtype, triton_launch.current_arch(q.device))
         out, stats = triton_launch.forward(*inputs)
-        triton_launch.backward(out, out, stats, *inputs, False)
-        constants, options = triton_launch.configure(
-            q, triton_launch.default_tiles(case.head_size, dtype, triton_launch.current_arch(q.device))
-        )
+        triton_launch.backward(out, out, stats, *inputs, needs_dz="z_extra" in case.options)
+        constants, options = triton_launch.configure(q, tiles)
         for loop in ("forward", "dk dv", "dq") if flash else ():
             flash_kernel[(1,)](q, k, v, out, z, z, out, q.stride(2), 128, 0.125, loop, constants, **options)
-            loops.append([f"flash {loop}"])
-    for names, kernel in zip(loops, compiled, strict=True):
-        registers, spills, code = (_read_nvidia if constants.ptx else _read_amd)(kernel)
+    return tiles, compiled
+
+
+def _measure(case: _Case) -> Iterator[dict]:
+    """One row per inner loop. Flash attention has no table and no options, so one yardstick per head size is enough."""
+    tiles, compiled = _compile(case, flash=case.npos == 64 and not case.options)
+    loops = [["band diagonal", "band forward", "far forward"], ["far dq", "band backward"], ["far dk dv"]]
+    loops += [["flash forward"], ["flash dk dv"], ["flash dq"]]
+    if "first_key" in case.options:
+        loops[0].insert(2, "masked forward")
+        loops[1].insert(0, "masked dq")
+    steps = {"band diagonal": tiles.forward_band, "band forward": tiles.forward_band, "band backward": tiles.band}
+    for names, kernel in zip(loops, compiled, strict=False):
+        registers, spills, code = (_read_nvidia if case.target.startswith("sm_") else _read_amd)(kernel)
         tensor_memory = getattr(kernel.metadata, "tmem_size", None) or 0  # sm_100 has 512 columns
         for loop, body in zip(names, _inner_loops(code), strict=True):
-            pairs = constants.block.value * (constants.band if "band" in loop else constants.far).value
+            pairs = tiles.block * steps.get(loop, tiles.far)
             yield case._asdict() | {
                 "loop": loop,
                 "registers": registers,
                 "spills": spills,
                 "shared": kernel.metadata.shared,
                 "fits": kernel.metadata.shared <= _SHARED_LIMITS[case.target] and tensor_memory <= 512,
-                "instructions": round(len(body) * 64 * 64 / pairs * options["num_warps"] / 4),
+                "instructions": round(len(body) * 64 * 64 / pairs * tiles.warps / 4),
                 "tensor_core": sum(bool(re.search("MMA|v_mfma", line)) for line in body),
                 "opcodes": Counter(re.sub(r"^@\S+ ", "", line).split()[0] for line in body),
             }
 
 
 def _print(rows: list[dict]) -> None:
-    print("\n{target}, {dtype}, head size {head_size}, npos {npos}, gate keys {gate_keys}".format(**rows[0]))
+    print("\n{target}, {dtype}, head size {head_size}, npos {npos}".format(**rows[0]), *rows[0]["options"], sep=", ")
     print(f"  {'loop':14} registers  spills  shared  tensor core  per 64 x 64 pairs  over flash")
     instructions = {row["loop"]: row["instructions"] for row in rows}
     for row in rows:
@@ -184,8 +187,9 @@ def main() -> None:
     parser.add_argument(
         "cases",
         nargs="*",
-        metavar="TARGET[,DTYPE,HEAD_SIZE,NPOS[,gate_keys]]",
-        help="as in sm_90,bfloat16,64,64. A bare target stands for nine cases; the default is every target",
+        metavar="TARGET[,DTYPE,HEAD_SIZE,NPOS[,OPTION...]]",
+        help=f"as in sm_90,bfloat16,64,64,reach. The options are {', '.join(_OPTIONS)}.\n"
+        f"A bare target stands for {len(_VARIANTS)} cases; the default is every target",
     )
     parser.add_argument("--json", metavar="FILE", help="also write the rows here, with each loop's opcodes")
     args = parser.parse_args()
@@ -199,8 +203,7 @@ def main() -> None:
     print(f"Triton {triton.__version__}, compiled only. Spills and shared memory are in bytes.")
     rows = []
     for case in cases:
-        # Flash attention has no table and no gate keys, so one yardstick per head size is enough.
-        rows.append(list(_measure(case, flash=case.npos == 64 and not case.gate_keys)))
+        rows.append(list(_measure(case)))
         _print(rows[-1])
     if args.json:
         Path(args.json).write_text(json.dumps(sum(rows, [])))
