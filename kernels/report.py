@@ -74,7 +74,7 @@ def _expand(text: str) -> list[_Case]:
 
 
 @contextmanager
-def _compile_only(target: str) -> Iterator[list]:
+def compile_only(target: str) -> Iterator[list]:
     """Within this, a launch compiles for `target`, runs nothing, and joins the list."""
     gpu = GPUTarget("cuda", int(target[3:]), 32) if target.startswith("sm_") else GPUTarget("hip", target, 64)
     driver = SimpleNamespace(
@@ -132,7 +132,7 @@ def _compile(case: _Case, flash: bool) -> tuple[triton_launch.Tiles, list]:
     given: dict[str, Any] = {name: value if name in case.options else None for name, value in optional.items()}
     pos_emb = torch.empty(case.npos, case.head_size)
     inputs = q, k, v, given["gate_keys"], pos_emb, given["z_extra"], given["first_key"], 0.125, given["reach"]
-    with _compile_only(case.target) as compiled:
+    with compile_only(case.target) as compiled:
         tiles = triton_launch.default_tiles(case.head_size, dtype, triton_launch.current_arch(q.device))
         out, stats = triton_launch.forward(*inputs)
         triton_launch.backward(out, out, stats, *inputs, needs_dz="z_extra" in case.options)

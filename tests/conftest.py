@@ -8,6 +8,7 @@ import torch
 
 if not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)):
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+os.environ["NANOCOPE_TUNE"] = "0"  # on a GPU, every size in the tests would be tuned
 
 pytest.register_assert_rewrite("support", "test_data_support")
 
