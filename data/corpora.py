@@ -120,6 +120,6 @@ def copy_fineweb(config: Config) -> None:
     own_split(config)
     require(config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu")
     with staged(config.folder, config.overwrite) as scratch:
-        counts, documents = store(scratch, gpt2, chunks())
-        require_both(counts)
-    summarize(config.folder, gpt2, counts, documents)
+        outcome = store(scratch, gpt2, chunks())
+        require_both(outcome)
+    summarize(config.folder, outcome)

@@ -122,6 +122,8 @@ class Corpus:
 def unwanted(root: Path, path: Path) -> str:
     if path != root and path.name.startswith("."):
         return "hidden"
+    if format_by_name(path) != "text":  # as git-annex leaves a shard that it has not fetched
+        require(path.exists(), f"{path} is a broken link; fetch its content, or name the other files with a glob")
     return "prepared data" if path.name in FILES and (path.parent / "train.bin").exists() else ""
 
 

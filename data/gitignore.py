@@ -38,7 +38,7 @@ def absolute(path: Path) -> Path:
 
 
 def matches(rules: Rules, path: Path) -> bool:
-    slash = "/" * (path.is_dir() and not path.is_symlink())
+    slash = "/" if path.is_dir() and not path.is_symlink() else ""
     verdicts = (spec.check_file(path.relative_to(base).as_posix() + slash).include for base, spec in rules)
     return next((verdict for verdict in verdicts if verdict is not None), False)
 

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data.encoding import Chunk, count_tokens, rooms, tokenize
+from nanocope.data.encoding import Chunk, Encode, count_tokens, rooms, tokenize
 from nanocope.data.output import staged, write
 from nanocope.data.report import Report
 from nanocope.data.split import PROMISE, Plan, is_fair
@@ -51,38 +51,55 @@ class Config:
         return self.max_tokens or sys.maxsize
 
 
+@dataclass
+class Outcome:
+    tokenizer: Tokenizer
+    tokens: dict[str, int]  # by split
+    documents: Counter[str]
+
+    @property
+    def val_share(self) -> float:
+        return self.tokens["val"] / max(1, sum(self.tokens.values()))
+
+
 def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
     with staged(config.folder, config.overwrite) as scratch:
         make_tokenizer = tokenizer_maker(config.tokenizer, config.limit)  # fails before a long download
         plan = make_plan()
+        tokenizer, encode = make_tokenizer(plan)
+        outcome, report = follow(plan, tokenizer, encode, config.limit, scratch)
 
-        # The plan goes by characters. Should the tokens then miss val_fraction, it is made again by tokens.
-        for is_last in False, True:
-            tokenizer, encode = make_tokenizer(plan)
-            report = Report()
-            eot = None if plan.single else tokenizer.eot
-            counts, documents = store(scratch, tokenizer, tokenize(plan, encode, eot, config.limit, report))
-            share = counts["val"] / max(1, sum(counts.values()))
-            is_full = counts == rooms(plan, config.limit)
-            missed = plan.redo is not None and not is_full and not is_fair(share, plan.fraction, PROMISE)
-            if is_last or not missed or plan.redo is None:
-                break
+        # The plan went by characters. Should the tokens miss val_fraction, plan again by tokens.
+        if plan.redo and misses_fraction(plan, outcome, config.limit):
             plan = plan.redo(partial(count_tokens, encode))
-        require_both(counts)
+            tokenizer, encode = make_tokenizer(plan)
+            outcome, report = follow(plan, tokenizer, encode, config.limit, scratch)
+        require_both(outcome)
 
-    summarize(config.folder, tokenizer, counts, documents)
-    print(f"split: {plan.method}, with {share:.1%} of the tokens in val")
+    summarize(config.folder, outcome)
+    print(f"split: {plan.method}, with {outcome.val_share:.1%} of the tokens in val")
     if report.used.counts:
         print(f"read: {report.used}")
     print("skipped:", "\n         ".join(report.skipped.entries()))
-    if missed:
+    if plan.redo and misses_fraction(plan, outcome, config.limit):
         warn(f"the documents are too few, short or alike to hold out --val_fraction={plan.fraction}; give more")
     if tokenizer.eot is None and not plan.single:
         warn("this tokenizer has no end-of-text token, so nothing separates the documents")
 
 
-def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[dict[str, int], Counter[str]]:
-    """Write the chunks, showing progress. Return the numbers of tokens and of documents in each split."""
+def follow(plan: Plan, tokenizer: Tokenizer, encode: Encode, limit: int, folder: Path) -> tuple[Outcome, Report]:
+    report = Report()
+    eot = None if plan.single else tokenizer.eot
+    return store(folder, tokenizer, tokenize(plan, encode, eot, limit, report)), report
+
+
+def misses_fraction(plan: Plan, outcome: Outcome, limit: int) -> bool:
+    is_full = outcome.tokens == rooms(plan, limit)  # both splits have all that max_tokens allows
+    return not is_full and not is_fair(outcome.val_share, plan.fraction, PROMISE)
+
+
+def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Outcome:
+    """Write the chunks, showing progress."""
     documents: Counter[str] = Counter()
     unfinished = {}
 
@@ -96,11 +113,11 @@ def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[
 
     counts = write(folder, tokenizer, watched())
     documents.update(split for split in unfinished if unfinished[split])
-    return counts, documents
+    return Outcome(tokenizer, counts, documents)
 
 
-def require_both(counts: dict[str, int]) -> None:
-    for split, count in counts.items():
+def require_both(outcome: Outcome) -> None:
+    for split, count in outcome.tokens.items():
         require(
             count,
             f"nothing is left for the {split} split: the documents are too few, too short or all the same; "
@@ -108,7 +125,8 @@ def require_both(counts: dict[str, int]) -> None:
         )
 
 
-def summarize(folder: Path, tokenizer: Tokenizer, counts: dict[str, int], documents: Counter[str]) -> None:
+def summarize(folder: Path, outcome: Outcome) -> None:
+    tokenizer, counts, documents = outcome.tokenizer, outcome.tokens, outcome.documents
     print(f"{folder}: {tokenizer.spec['name']} tokenizer, vocabulary of {tokenizer.vocab_size:,}")
     for split, count in counts.items():
         noun = "document" if documents[split] == 1 else "documents"

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import os
 
 import pytest
 from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl, parquet
@@ -228,6 +229,14 @@ def test_folders_that_stop_the_run(text, save, name, data, flags, message):
     save(name, data)
     with pytest.raises(UserError, match=message):
         text(save("notes.txt", TEXT).parent, *flags)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_a_shard_that_is_a_broken_link(text, save):
+    folder = save("README.md", TEXT).parent
+    (folder / "part0.jsonl.gz").symlink_to(".git/annex/objects/0")
+    with pytest.raises(UserError, match="part0.jsonl.gz is a broken link"):
+        text(folder)
 
 
 @pytest.mark.parametrize("pattern", ["my dir [v2]/*.txt", "my dir [v2]/[ab].txt", "*[v2]/*.txt", "**/?.txt"])
