@@ -61,6 +61,14 @@ def test_rows_that_outgrow_the_flash_kernels_distance(monkeypatch, separate, sca
     check_in_float64(x, scale=scale)
 
 
+@pytest.mark.parametrize("count", [3.0, 3.6, 3.99, 4.01])
+def test_a_window_that_just_misses_the_cap_is_widened(count):
+    x = draw(200, D=16, npos=5, separate=True)
+    x["k_gate"].zero_()[..., 0] = 4
+    x["q"][..., 0] = torch.tensor(count / eager_blocks.STEP).logit()  # the first try comes to this count
+    check_in_float64(x)
+
+
 def work(monkeypatch, name, x, **masks):
     """How many numbers the function `name` returns in a forward pass."""
     results, function = [], getattr(eager, name)

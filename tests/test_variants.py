@@ -105,6 +105,14 @@ def test_a_long_table_is_cut_without_a_trace(monkeypatch, kind, turned):
     torch.testing.assert_close(cut, terms())
 
 
+@pytest.mark.parametrize("T", range(61, 67))
+def test_open_gates_read_every_row_up_to_the_length(T):
+    module, ones = cope.Table(128, 1, False), torch.ones(1, 1, T, 1)
+    module.pos_emb.data[:, 0] = torch.arange(128.0)
+    logits = module.terms(half_open(ones)._replace(k=99 * ones), ones, None).position_logits
+    assert logits[0, 0, -1].tolist() == list(range(T, 0, -1))
+
+
 @pytest.mark.parametrize("kind", ["table", "alibi"])
 def test_a_variants_z_does_not_grow_with_a_long_table(kind):
     plain_q = torch.randn(2, 8, 64, 8, requires_grad=True)
