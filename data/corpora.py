@@ -33,13 +33,14 @@ def fetch(config: Config, data_set: tuple[str, str], names: Iterable[str]) -> It
     repo, revision = data_set
     for name in names:
         path = hub.download(repo, name, repo_type="dataset", revision=revision, cache_dir=config.folder / DOWNLOADS)
-        # The client checks only the size. It links to a file named after the SHA-256 that the Hub announced.
-        stored = path.resolve()
-        if re.fullmatch("[0-9a-f]{64}", stored.name):
-            with stored.open("rb") as file:
+        # The client checks only the size. Its first link is to the SHA-256 that the Hub announced;
+        # a second may lead on to a hash of another kind.
+        announced = path.readlink().name if path.is_symlink() else ""
+        if re.fullmatch("[0-9a-f]{64}", announced):
+            with path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-            if digest != stored.name:
-                stored.unlink()
+            if digest != announced:
+                path.resolve().unlink()
                 path.unlink()
                 raise UserError(f"{name} of {repo} came with the wrong SHA-256; run this again")
         yield path

@@ -30,6 +30,23 @@ def test_a_wrong_file_is_refused_and_fetched_again(text, server):
     assert [path[-14:] for path, _ in server.log] == ["val_000000.bin", "ain_000001.bin", "ain_000001.bin"]
 
 
+def test_a_file_from_xet_storage_is_checked_against_its_sha256(text, server, monkeypatch):
+    """The client stores such a file under a hash of another kind, which looks the same."""
+    val, train = SHARDS.values()
+    arrivals = [val, train[::-1], train]
+
+    def xet_get(incomplete_path, **_):
+        incomplete_path.write_bytes(arrivals.pop(0))
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr("huggingface_hub.file_download.xet_get", xet_get)
+    monkeypatch.setattr("huggingface_hub.file_download.is_xet_available", lambda: True)
+    server.files, server.xet = SHARDS, True
+    with pytest.raises(UserError, match="train_000001.bin .* SHA-256"):
+        text(*FINEWEB)
+    assert len(open_dataset(text(*FINEWEB)).train) == 9 and not arrivals
+
+
 @pytest.mark.parametrize("files, faults", [({}, []), (SHARDS, ["cut"] * 99)], ids=["missing", "broken"])
 def test_a_failed_download_is_a_message(text, server, files, faults):
     server.files, server.faults = files, faults
