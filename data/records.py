@@ -131,36 +131,42 @@ def table_texts(path: Path, field: str, encoding: str = "utf-8", quotes: bool = 
     with open_text(path, encoding, newline="") as file:
         filled = ((n, line) for n, line in enumerate(lines(file), 1) if not re.fullmatch(ABOVE_HEADER, line))
         start, line = next(filled, (0, ""))
-        if not line:
-            return
-        number = start  # the line on which the current row starts
-        try:
-            delimiter, header, column = find_column(line, field, f"{path}, line {start}")
-            rows = csv.reader(
-                lines(file),
-                delimiter=delimiter,
-                quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-                skipinitialspace=line.count(f"{delimiter} ") == len(header) - 1 > 0,  # typed as "id, text"
-                strict=True,
-            )
-            number += 1
-            for row in rows:
-                if len(row) >= len(header) and not any(row[len(header) :]):
-                    if len(header) == 1 or row != header:  # joined files repeat theirs
-                        yield row[column]
-                elif "".join(row).strip():
-                    raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
-                number = start + rows.line_num + 1
-        except csv.Error as error:
-            remedy = "pass --quotes=False if quotation marks are plain text here" if quotes else "drop --quotes=False"
-            raise UserError(f"{path}, line {number} is no row of this table ({error}); mend it, or {remedy}") from error
+    if not line:
+        return
+
+    def from_header() -> Iterator[str]:
+        with open_text(path, encoding, newline="") as file:
+            yield from itertools.islice(lines(file), start - 1, None)
+
+    number = start  # the line on which the current row starts
+    try:
+        delimiter, header, column = find_column(from_header, field, f"{path}, line {start}")
+        rows = csv.reader(
+            from_header(),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            skipinitialspace=line.count(f"{delimiter} ") == len(header) - 1 > 0,  # typed as "id, text"
+            strict=True,
+        )
+        next(rows)
+        number = start + rows.line_num
+        for row in rows:
+            if len(row) >= len(header) and not any(row[len(header) :]):
+                if len(header) == 1 or row != header:  # joined files repeat theirs
+                    yield row[column]
+            elif "".join(row).strip():
+                raise csv.Error(f"{len(row)} cells under a header of {len(header)}")
+            number = start + rows.line_num
+    except csv.Error as error:
+        remedy = "pass --quotes=False if quotation marks are plain text here" if quotes else "drop --quotes=False"
+        raise UserError(f"{path}, line {number} is no row of this table ({error}); mend it, or {remedy}") from error
 
 
-def find_column(line: str, field: str, where: str) -> tuple[str, list[str], int]:
-    """The delimiter that makes `field` a column of this header, the header's names, and which of them it is."""
+def find_column(read: Callable[[], Iterator[str]], field: str, where: str) -> tuple[str, list[str], int]:
+    """The delimiter that makes `field` a column of the first row, that row's names, and which of them it is."""
     headers = {}
     for delimiter in ",;\t":
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = next(csv.reader(read(), delimiter=delimiter, skipinitialspace=True))
         headers[delimiter] = [cell.strip() for cell in cells]
     widest_first = sorted(headers.items(), key=lambda item: -len(item[1]))
     for delimiter, header in widest_first:
