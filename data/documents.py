@@ -73,9 +73,11 @@ class Corpus:
             self.cannot_read(path, kind, f"{path} is binary, not {self.options.encoding} text: {advice}")
         else:
             try:
-                if kind in ("JSON", "table"):  # these may be anything; the other formats of records are shards
-                    next(self.texts(path, kind), None)
-                self.formats[path] = kind
+                # These two may be anything; the other formats of records are shards.
+                if kind in ("JSON", "table") and next(self.texts(path, kind), None) is None:
+                    self.skipped.add("empty", path)
+                else:
+                    self.formats[path] = kind
             except records.NoField as error:
                 self.cannot_read(path, f"without field {self.options.field or 'text'!r}", str(error))
 
@@ -107,7 +109,7 @@ class Corpus:
             return records.arrow_texts(path, field)
         if kind == "table":
             return records.table_texts(path, field, self.options.encoding, self.options.quotes)
-        return records.json_texts(path, field, self.options.encoding)
+        return records.json_texts(path, self.options.field, self.options.encoding)
 
     def read(self, report: Report) -> Iterator[Document]:
         report.skipped.update(self.skipped)

@@ -69,13 +69,13 @@ def lines(file: TextIO) -> Iterator[str]:
     return iter(partial(file.readline, MAX_RECORD + 1), "")
 
 
-def json_texts(path: Path, field: str, encoding: str = "utf-8") -> Iterator[str]:
-    """A record is an object, or else the text itself."""
+def json_texts(path: Path, field: str | None, encoding: str = "utf-8") -> Iterator[str]:
+    """With no `field`, a record is the text itself or an object with a "text"."""
     for where, record in json_lines(path, encoding) if has_json_lines(path, encoding) else whole_json(path, encoding):
-        if isinstance(record, str):
+        if field is None and isinstance(record, str):
             yield well_formed(record)
         else:
-            yield from texts_of(record, field, where)
+            yield from texts_of(record, field or "text", where)
 
 
 def has_json_lines(path: Path, encoding: str) -> bool:

@@ -54,7 +54,6 @@ FORMS = {
     "array.json": lambda texts: json.dumps(objects(texts)).encode(),
     "indented.json": lambda texts: json.dumps(objects(texts), indent=2).encode("utf-16"),
     "from jq.jsonl": lambda texts: "\n".join(json.dumps(row, indent=2) for row in objects(texts)).encode(),
-    "strings.json": lambda texts: json.dumps(texts).encode(),
     "a.csv": table,
     "excel.CSV": lambda texts: "\ufeffsep=;\r\n".encode() + table(texts, delimiter=";") + b";;\r\n\r\n",
     "tabs.csv": lambda texts: table(texts, delimiter="\t", quoting=csv.QUOTE_ALL).decode().encode("utf-16"),
@@ -77,6 +76,15 @@ def clean(text, save):
 @pytest.mark.parametrize("name", FORMS)
 def test_formats_give_the_same_bytes(text, save, clean, name):
     assert files(text(save(name, FORMS[name](AWKWARD)), "--field=body")) == clean
+
+
+def test_bare_strings_are_documents_unless_a_field_is_asked_for(text, save, clean):
+    path = save("a.json", json.dumps(AWKWARD))
+    assert files(text(path)) == clean
+    with pytest.raises(UserError, match="a.json, record 1 holds no object with a field 'body'"):
+        text(path, "--field=body")
+    save("a.json", '["positive", "negative"]'), save("b.jsonl", jsonl(AWKWARD, "body"))
+    assert files(text(path.parent, "--field=body")) == clean
 
 
 def test_text_files_give_the_same_bytes(text, save, clean):
@@ -224,9 +232,12 @@ def test_a_data_set_of_plain_text(text, save, name, data):
         ("train.parquet", LFS, [], "train.parquet .*git lfs pull"),
         ("train.txt", LFS, [], "train.txt .*git lfs pull"),
         ("more.txt", jsonl(DOCUMENTS), ["--field=text"], "--field=text applies to nothing"),
+        ("labels.json", '["yes", "no"]', ["--field=text"], "--field=text applies to nothing"),
+        ("none.json", "[]", ["--field=text"], r"--field=text applies to nothing.*1 empty \(none.json\)"),
+        ("none.csv", "id,text\n", ["--field=text"], r"--field=text applies to nothing.*1 empty \(none.csv\)"),
         ("old.txt", "café".encode("cp1252"), [], "old.txt is not utf-8 .*; convert that file"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_folders_that_stop_the_run(text, save, name, data, flags, message):
     save(name, data)
