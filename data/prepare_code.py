@@ -1,5 +1,6 @@
 """python data/prepare_code.py [PATH ...] [--source=NAME] --out_dir=DIR"""
 
+import os
 import re
 import sys
 import sysconfig
@@ -39,17 +40,17 @@ def _suffixes(languages: list[str]) -> set[str]:
     return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
 
 
-def _repository(roots: set[Path], path: Path) -> str:
-    """The name of the file's checkout, or else of the named folder that holds it.
+def _repository(folders: set[Path], path: Path) -> str:
+    """The name of the file's checkout, or else of the one among `folders` that holds it.
 
-    If just one folder was named, each folder in it counts as a repository.
+    If there is just one, each folder in it counts as a repository.
     """
     below = path = absolute(path)
     for folder in path.parents:
         if (folder / ".git").exists():
             return folder.name
-        if folder in roots:
-            return below.name if len(roots) == 1 and below != path else folder.name
+        if folder in folders:
+            return below.name if len(folders) == 1 and below != path else folder.name
         below = folder
     return path.parent.name
 
@@ -73,7 +74,10 @@ def _trees(roots: list[Path], config: _CodeConfig, report: Report) -> Iterator[D
             return "ignored"
         return "other language" if path.is_file() and path.suffix.lower() not in suffixes else ""
 
-    repository = partial(_repository, set(map(absolute, roots)))
+    folders = {absolute(root) for root in roots if root.is_dir()}
+    if not folders:  # files, as from repos/**/*.py, stand for the folder that holds them all
+        folders = {Path(os.path.commonpath([absolute(root).parent for root in roots]))}
+    repository = partial(_repository, folders)
     return read_sources(walk(roots, unwanted, report.skipped), report, config.encoding, named, repository)
 
 

@@ -92,7 +92,7 @@ def test_an_empty_split_is_refused(text, save, tmp_path, name, data):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("layout", ["checkouts", "folders", "named", "many"])
+@pytest.mark.parametrize("layout", ["checkouts", "folders", "named", "glob", "many"])
 def test_a_repository_stays_on_one_side(code, save, tmp_path, monkeypatch, layout):
     root = tmp_path / "in"
     for i in range(40 if layout == "many" else 12):
@@ -103,7 +103,8 @@ def test_a_repository_stays_on_one_side(code, save, tmp_path, monkeypatch, layou
             save(f"{name}/src{j % 2}/{j}.py", f"{i} = {j}\n" * 9 * (1 + i % 3))
     if layout == "many":
         monkeypatch.setattr(split, "MANY", 9)
-    out = code(*sorted(root.iterdir())) if layout == "named" else code(root)
+    paths = {"named": sorted(root.iterdir()), "glob": [root / "**" / "*.py"]}.get(layout, [root])
+    out = code(*paths)
     train, val = ({document.split()[0] for document in side} for side in documents(out))
     assert not train & val and 0.05 <= share(out) <= 0.2
 
