@@ -25,11 +25,14 @@ FORMAT_OF = {suffix: name for name, suffixes in FORMATS.items() for suffix in su
 RECORD_FORMATS = set(FORMATS) - {"text"}
 NOT_TEXT = r"(?i).*\.(pdf|rtf|docx?|xlsx?|pptx?|od[tsp]|epub|png|jpe?g|gif|webp|mp[34]|wav|zip|7z|rar|tar|tgz)"
 # What lies beside a data set's shards: its card and licence, its loading script, and what tools leave.
-CARD = r"(?i)(readme|licen[cs]e|copying|notice|citation|authors|changelog|datasheet|data(set)?[-_]?card)([-_.].*)?"
+CARD = (
+    r"(?i)(readme|licen[cs]e|copying|notice|citation|authors|changelog|datasheet|data(set)?[-_]?card"
+    r"|contributing|code.of.conduct|terms.of.use)([-_.].*)?"
+)
 METADATA = (
     r"(?i)(dataset[-_](infos?|dict|metadata)|state|metadata|manifest|croissant|datapackage)\.json"
     r"|_success|_(common_)?metadata|(md5|sha\d+|check)sums?(\.txt)?|cache-[0-9a-f]{16}.*\.arrow"
-    r"|.*\.(py|ya?ml|cff|dvc|lock|md5|sha\d+|crc)"
+    r"|.*\.(py|sh|ipynb|ya?ml|cff|dvc|lock|md5|sha\d+|crc)"
 )
 
 
@@ -69,8 +72,10 @@ class Corpus:
         if kind == "empty":
             self.skipped.add(kind, path)
         elif kind == "binary":
-            advice = "unpack or convert it; for UTF-16 with no byte-order mark pass --encoding=utf-16-le"
-            self.cannot_read(path, kind, f"{path} is binary, not {self.options.encoding} text: {advice}")
+            message = f"{path} is not a text file; unpack or convert it"
+            if not re.fullmatch(NOT_TEXT, path.name):
+                message += ", or for UTF-16 with no byte-order mark pass --encoding=utf-16-le"
+            self.cannot_read(path, kind, message)
         else:
             try:
                 # These two may be anything; the other formats of records are shards.

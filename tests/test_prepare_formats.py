@@ -175,7 +175,8 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
         ("a.csv", lambda: 'id,text\n1,a\n2,"b\n3,c\n', "line 3 .*unexpected end"),
         ("a.csv", lambda: 'id,text\n1,"' + "a\n" * 1001 + '"\n', "line 2 .*limit"),
         ("a.csv", lambda: "id,text\n" + "1" * 1500 + "," + "a" * 1500, "line 3 is no row"),
-        ("a.zip", lambda: b"PK\3\4\0\0\0", "binary.*unpack"),
+        ("a.zip", lambda: b"PK\3\4\0\0\0", "not a text file; unpack"),
+        ("a.pdf", lambda: "%PDF-1.4", "a.pdf is not a text file; unpack or convert it$"),
         ("a.txt", lambda: b"", r"no text .*1 empty"),
         ("a.csv", lambda: "id,text\n1,\n", r"no text .*1 empty"),
     ],
@@ -210,11 +211,12 @@ def test_a_data_set_gives_its_shards_alone(text, save, capsys, shard):
     }
     save(shard, writers[shard.rpartition(".")[2]]())
     cards = ["README.md", "LICENSE", "licence.txt", "state.json", "load.py", "cache-0123456789abcdef.arrow"]
+    cards += ["download.sh", "explore.ipynb", "code_of_conduct.md", "contributing.md", "terms-of-use.txt"]
     folder = [save(name, json.dumps({"about": "card " * 999}, indent=2)) for name in cards][0].parent
     for path in folder, folder / "*":
         both = "".join(contents(text(path)))
         assert "one" in both and "card" not in both
-        assert "skipped: 6 card, licence or metadata (LICENSE, README.md, " in capsys.readouterr().out
+        assert "skipped: 11 card, licence or metadata (LICENSE, README.md, " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name, data", [("README.md", "---\nlicense: mit\n---\n"), ("dataset_info.json", "{}")])
