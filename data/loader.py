@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import itertools
 import json
-import mmap
 import os
 import pickle
 import re
@@ -41,14 +40,12 @@ class Shard:
         require(not self.header or count == self.length, truncated(path, self.length, count))
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        # Mapped anew for each read: the pages of a lasting map add up in the process's memory.
-        with open(self.path, "rb", buffering=0) as file:
+        # Read, not mapped: the pages of a map add up in the process's memory.
+        with open(self.path, "rb") as file:
             if os.fstat(file.fileno()).st_size != self.size:
                 raise UserError(f"{self.path} changed while in use; prepare new data in another folder")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-                width = self.dtype.itemsize
-                raw = view[self.header + start * width : self.header + stop * width]
-        return np.frombuffer(raw, self.dtype)
+            file.seek(self.header + start * self.dtype.itemsize)
+            return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
 
 
 class Tokens:
