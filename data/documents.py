@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from nanocope.cli.errors import UserError, require
@@ -36,18 +35,12 @@ METADATA = (
 )
 
 
-@dataclass
-class Options:
-    field: str | None = None  # as the user gave it
-    encoding: str = "utf-8"
-    quotes: bool = True
-
-
 class Corpus:
     """The files are chosen once, before any is read in full."""
 
-    def __init__(self, patterns: list[str], options: Options) -> None:
-        self.options, self.named = options, named_files(patterns)
+    def __init__(self, patterns: list[str], field: str | None, encoding: str, quotes: bool) -> None:
+        self.field, self.encoding, self.quotes = field, encoding, quotes
+        self.named = named_files(patterns)
         self.formats: dict[Path, str] = {}  # of the files to read
         self.skipped = Tally()
         self.unreadable: list[tuple[int, str]] = []  # the size of each such file, and what is wrong with it
@@ -68,7 +61,7 @@ class Corpus:
         self.check()
 
     def examine(self, path: Path) -> None:
-        kind = format_of(path, self.options.encoding)
+        kind = format_of(path, self.encoding)
         if kind == "empty":
             self.skipped.add(kind, path)
         elif kind == "binary":
@@ -84,7 +77,7 @@ class Corpus:
                 else:
                     self.formats[path] = kind
             except records.NoField as error:
-                self.cannot_read(path, f"without field {self.options.field or 'text'!r}", str(error))
+                self.cannot_read(path, f"without field {self.field or 'text'!r}", str(error))
 
     def cannot_read(self, path: Path, reason: str, message: str) -> None:
         require(path not in self.named, message)
@@ -101,27 +94,27 @@ class Corpus:
             )
         require(self.formats, f"found no text to prepare (skipped: {self.skipped}); check the paths and flags")
         require(
-            self.options.field is None or RECORD_FORMATS & set(self.formats.values()),
-            f"--field={self.options.field} applies to nothing: only plain text was found, such as "
+            self.field is None or RECORD_FORMATS & set(self.formats.values()),
+            f"--field={self.field} applies to nothing: only plain text was found, such as "
             f"{next(iter(self.formats))} (skipped: {self.skipped}); drop it, or name the files .jsonl, .json or .csv",
         )
 
     def texts(self, path: Path, kind: str) -> Iterator[str]:
-        field = self.options.field or "text"
+        field = self.field or "text"
         if kind == "Parquet":
             return records.parquet_texts(path, field)
         if kind == "Arrow":
             return records.arrow_texts(path, field)
         if kind == "table":
-            return records.table_texts(path, field, self.options.encoding, self.options.quotes)
-        return records.json_texts(path, self.options.field, self.options.encoding)
+            return records.table_texts(path, field, self.encoding, self.quotes)
+        return records.json_texts(path, self.field, self.encoding)
 
     def read(self, report: Report) -> Iterator[Document]:
         report.skipped.update(self.skipped)
         for path, kind in self.formats.items():
             report.used.add(kind, path)
             if kind == "text":
-                yield Document(TextFile(path, self.options.encoding))
+                yield Document(TextFile(path, self.encoding))
             else:
                 yield from nonempty(self.texts(path, kind), path, report)
 

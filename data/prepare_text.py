@@ -12,9 +12,9 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data import corpora
-from nanocope.data.documents import Corpus, Options
+from nanocope.data.documents import Corpus
 from nanocope.data.pipeline import Config, prepare
-from nanocope.data.split import divide
+from nanocope.data.split import Plan, divide
 
 _Source = Literal["shakespeare", "wikitext103", "fineweb_edu", "fineweb"]
 
@@ -28,6 +28,11 @@ class _TextConfig(Config):
     quotes: bool = True  # False for a table in which a quotation mark is plain text, as in many TSV files
 
 
+def _plan_files(config: _TextConfig) -> Plan:
+    corpus = Corpus(config.paths, config.field, config.encoding, config.quotes)
+    return divide(corpus.read, config.val_fraction or 0.1)
+
+
 def main(argv: list[str]) -> None:
     config = configure(_TextConfig, argv)
     require(bool(config.paths) != bool(config.source), "give either paths or a --source, such as shakespeare")
@@ -39,8 +44,7 @@ def main(argv: list[str]) -> None:
     elif config.source:
         prepare(config, partial(getattr(corpora, config.source), config))
     else:
-        options = Options(config.field, config.encoding, config.quotes)
-        prepare(config, lambda: divide(Corpus(config.paths, options).read, config.val_fraction or 0.1))
+        prepare(config, partial(_plan_files, config))
 
 
 if __name__ == "__main__":
