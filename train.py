@@ -281,14 +281,18 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
                 is_last = state.step == cfg.max_iters
                 is_logged = state.step % cfg.log_interval == 0 or state.step == 1 or is_last
                 is_evaluated = state.step % cfg.eval_interval == 0 or is_last
-                is_kept = cfg.keep_interval > 0 and state.step % cfg.keep_interval == 0
 
                 # Evaluate and log. If that fails, as on a closed pipe, the update is still worth saving.
-                with recorder.saving_on_failure():
-                    evaluation = evaluate(state, data, cfg, rt) if is_evaluated else {}
+                evaluation = {}
+                try:
+                    if is_evaluated:
+                        evaluation = evaluate(state, data, cfg, rt)
                     recorder.log(figures if is_logged else {}, evaluation)
+                except (OSError, RuntimeError, MemoryError):
+                    recorder.save(evaluation)
+                    raise
 
-                if is_evaluated or is_kept or stop:
+                if is_evaluated or state.is_kept or stop:
                     recorder.save(evaluation)
             rt.barrier()  # torchrun kills every rank once one fails, so wait for the last save
 

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import ROOT, assert_same_weights, curve, flags, load, log, prepare, python, resume
+from support import ROOT, TEXT, assert_same_weights, curve, flags, load, log, prepare, python, resume
 
 from nanocope import train
 from nanocope.cli.errors import UserError
@@ -156,6 +156,7 @@ def test_auto_starts_a_fine_tune_and_then_resumes_it(fit, run_flags, tmp_path):
     [
         ("nanocope.training.logs.Log.write", BrokenPipeError()),
         ("nanocope.train.validate", RuntimeError("CUDA out of memory")),
+        ("nanocope.train.validate", MemoryError()),
     ],
 )
 def test_a_failure_after_the_update_still_saves_it(fit, monkeypatch, target, error):
@@ -164,6 +165,22 @@ def test_a_failure_after_the_update_still_saves_it(fit, monkeypatch, target, err
     with pytest.raises((BrokenPipeError, UserError)):
         resume(out, max_iters=7)
     assert load(out)["iter_num"] == 7
+
+
+@pytest.mark.parametrize("other_data", [False, True])
+def test_a_lost_terminal_costs_neither_the_step_nor_the_best_weights(fit, tmp_path, monkeypatch, other_data):
+    out, step = fit(max_iters=2), train.train_step
+
+    def losing_the_terminal(*args):
+        monkeypatch.setattr("builtins.print", Mock(side_effect=OSError(5, "Input/output error")))
+        return step(*args)
+
+    keys = dict(dataset=prepare(tmp_path / "other", TEXT[::-1])) if other_data else {}
+    monkeypatch.setattr(train, "train_step", losing_the_terminal)
+    with pytest.raises(OSError, match="Input/output"):
+        resume(out, max_iters=3, **keys)
+    assert load(out)["iter_num"] == load(out, "best.pt")["iter_num"] == 3
+    assert load(out)["best_val_loss"] == curve(out, "val_loss")[-1][1]
 
 
 def test_a_missing_compiler_names_the_remedy(run_flags):

@@ -62,14 +62,6 @@ class Recorder:
             self.state.log_size = log.sync()
             folder.save(evaluation.get("val_loss"))
 
-    @contextmanager
-    def saving_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, RuntimeError):
-            self.save({})
-            raise
-
 
 @contextmanager
 def recording(

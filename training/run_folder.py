@@ -87,19 +87,21 @@ class RunFolder:
         """ckpt.pt comes last, so that a resumed run makes again whatever a kill has cut short."""
         state = self.state
         self.has_saved = True
-        keep = state.config["keep_interval"] > 0 and state.step % state.config["keep_interval"] == 0
         is_best = val_loss is not None and val_loss < state.best_val_loss
-        if self.new_log.exists() or (not self.latest.exists() and (is_best or keep)):  # never a run without one
+        if self.new_log.exists() or (
+            not self.latest.exists() and (is_best or state.is_kept)
+        ):  # never a run without one
             checkpoint.save(self.latest, state.whole())
         if self.new_log.exists():
             self.replace_old_run()
         if self.best.exists() and state.best_val_loss == math.inf:
             aside = self.best.rename(unused(self.best))
-            print(f"The earlier best.pt does not count on this data, and is now {aside}")
+            with contextlib.suppress(OSError):  # a lost terminal may be the reason for this save
+                print(f"The earlier best.pt does not count on this data, and is now {aside}")
         if val_loss is not None and is_best:
             checkpoint.save(self.best, state.weights_only())
             state.best_val_loss = val_loss
-        if keep:
+        if state.is_kept:
             checkpoint.save(kept_path(self.out_dir, state.step), state.whole())
         checkpoint.save(self.latest, state.whole())
 

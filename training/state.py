@@ -28,6 +28,11 @@ class RunState:
     log_size: int = 0  # bytes of log.jsonl at the last save
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    @property
+    def is_kept(self) -> bool:
+        """This step gets a file of its own."""
+        return self.config["keep_interval"] > 0 and self.step % self.config["keep_interval"] == 0
+
     def weights_only(self) -> dict[str, Any]:
         """What best.pt holds."""
         return {
