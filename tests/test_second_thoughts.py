@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 from unittest.mock import Mock
 
 import pytest
@@ -228,3 +229,13 @@ def test_a_checkpoint_is_mapped_and_checked_by_one_rank_of_a_node(fit, monkeypat
     monkeypatch.setattr("zipfile.ZipFile.testzip", None)
     state = checkpoint.load(path)
     assert state["iter_num"] == 6 and str(path) in open("/proc/self/maps").read()  # noqa: SIM115
+
+
+def test_going_back_is_another_run_to_wandb_which_drops_steps_that_it_has_had(fit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    out = fit(keep_interval=2, wandb_log=True)
+    resume(out, from_step=2, max_iters=3)
+    resume(out, max_iters=4)
+    resume(out / "undone-2", max_iters=7)
+    first, back, back_resumed, first_resumed = (call.kwargs["id"] for call in wandb.init.call_args_list)
+    assert first == first_resumed != back == back_resumed

@@ -58,7 +58,9 @@ class RunState:
     def resume(self, saved: dict[str, Any]) -> list[str]:
         """Go on from a checkpoint whose weights the model already has. Returns what the user should be told."""
         before = saved["config"]
-        self.step, self.log_size, self.id = saved["iter_num"], saved["log_size"], saved["id"]
+        self.step, self.log_size = saved["iter_num"], saved["log_size"]
+        if self.config["from_step"] is None:  # going back takes a new id, as wandb ignores steps that a run has had
+            self.id = saved["id"]
         self.windows = saved.get("windows", self.step * before["gradient_accumulation_steps"] * before["batch_size"])
         if not self.config["task"]:  # as many tokens into the epoch as before
             self.windows = self.windows * before["block_size"] // self.config["block_size"]
