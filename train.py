@@ -308,12 +308,15 @@ def report_task(model: GPT, data: Mixture | Task, evaluation: dict[str, float], 
 
 
 def memory_advice(cfg: TrainConfig) -> str:
-    remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
     if cfg.batch_size > 1:
         remedy = (
             f"Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
             f"({cfg.gradient_accumulation_steps}) by the same factor"
         )
+    elif cfg.task:
+        remedy = "Lower task_size"
+    else:
+        remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
     return f"out of memory. {remedy}" if cfg.recompute else f"out of memory. {remedy}, or pass --recompute"
 
 

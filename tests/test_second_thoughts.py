@@ -214,6 +214,18 @@ def test_the_advice_works_when_only_the_best_weights_are_left(fit, run_flags, tm
     torch.testing.assert_close(load(tmp_path / "out-2")["model"], load(out, "best.pt")["model"])
 
 
+@pytest.mark.parametrize("init_from", ["resume", "auto"])
+def test_the_advice_to_start_anew_names_the_flag_that_would_forbid_it(fit, monkeypatch, init_from):
+    (fit(max_iters=1) / "ckpt.pt").unlink()
+    with pytest.raises(UserError, match=f"drop --init_from={init_from} and start anew .* --overwrite"):
+        fit(init_from=init_from)
+    with pytest.raises(UserError, match=f"that --init_from={init_from} continues; drop one of the two"):
+        fit(init_from=init_from, overwrite=True)
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    with pytest.raises(UserError, match="that --max-restarts continues; drop one of the two"):
+        fit(overwrite=True)
+
+
 @pytest.mark.parametrize("init_from", ["scratch", "resume", "auto"])
 def test_a_run_of_nanogpts_is_recognised_and_never_offered_for_deletion(fit, tmp_path, init_from):
     (tmp_path / "out").mkdir()

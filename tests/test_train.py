@@ -195,7 +195,7 @@ def test_fine_tuning_starts_from_the_weights_and_shape_alone(fit, dataset, tmp_p
     assert load(tuned)["iter_num"] == 0 and load(tuned)["optimizers"] == [{}]
     short = fit("short", init_from=base / "best.pt", block_size=8)
     assert len(load(short)["model"]["wpe.weight"]) == 8
-    with pytest.raises(UserError, match="16 absolute positions"):
+    with pytest.raises(UserError, match="16 absolute positions; pass --block_size=16"):
         fit("long", init_from=base / "best.pt", block_size=32)
 
 
@@ -235,6 +235,12 @@ def test_running_out_of_memory_names_the_remedy(fit, monkeypatch):
     spoil(monkeypatch, lambda loss: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(UserError, match="batch_size.*gradient_accumulation_steps"):
         fit()
+
+
+def test_a_task_that_runs_out_of_memory_is_not_told_to_change_options_that_it_ignores(fit, monkeypatch):
+    spoil(monkeypatch, lambda loss: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match="out of memory. Lower task_size, or pass --recompute"):
+        fit(task="flipflop", task_size=8, batch_size=1)
 
 
 def test_a_failed_save_leaves_the_earlier_checkpoint(fit):

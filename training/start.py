@@ -42,6 +42,10 @@ class Request:
     def __getitem__(self, key: str) -> Any:
         return self.given.get(key, self.defaults[key])
 
+    @property
+    def continues(self) -> bool:
+        return self["init_from"] in ("resume", "auto")
+
 
 @dataclass
 class Start:
@@ -69,7 +73,7 @@ def resolve(cls: type, argv: list[str]) -> Start:
         start = resume(request, out_dir)
     else:
         if not request["overwrite"] and not request["eval_only"] and checkpoints(out_dir):
-            raise UserError(used_folder_advice(out_dir))
+            raise UserError(used_folder_advice(out_dir, request))
         # `auto` with nothing to resume defers to the init_from that stood before it.
         sources = [value for key, value, _ in assignments if key == "init_from" and value not in ("auto", "resume")]
         if sources and sources[-1] != "scratch":
@@ -85,11 +89,9 @@ def resolve(cls: type, argv: list[str]) -> Start:
 
 def check_flags(request: Request) -> None:
     restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
-    continues = request["init_from"] in ("resume", "auto") or restarts
-    require(
-        not (request["overwrite"] and continues),
-        "--overwrite would discard the run that a resume or a restart continues; drop it",
-    )
+    if request["overwrite"] and (request.continues or restarts):
+        other = f"--init_from={request['init_from']}" if request.continues else "--max-restarts"
+        raise UserError(f"--overwrite would discard the run that {other} continues; drop one of the two")
     if request["from_step"] is not None:
         require(request["init_from"] == "resume", "from_step goes back in a run; pass --init_from=resume")
         require(not restarts, "from_step would go back again at every restart; go back once without --max-restarts")
@@ -111,12 +113,12 @@ def resume(request: Request, out_dir: Path) -> Start:
         steps = ", ".join(map(str, kept_states(out_dir))) or "none: a run keeps them with --keep_interval"
         require(path.exists(), f"{out_dir} keeps no state of step {request['from_step']}. It has {steps}")
     elif not path.exists() and checkpoints(out_dir):
-        raise UserError(used_folder_advice(out_dir))
+        raise UserError(used_folder_advice(out_dir, request))
     saved = checkpoint.read(path)
     if not checkpoint.is_nanogpts(saved):
         saved = checkpoint.checked(saved, path)
     if not is_resumable(saved):
-        raise UserError(used_folder_advice(out_dir))
+        raise UserError(used_folder_advice(out_dir, request))
 
     start = Start(inherited(saved, request, FOR_ONE_CALL), saved, path)
     world = int(os.environ.get("WORLD_SIZE", 1))
@@ -218,7 +220,7 @@ def other_folder(out_dir: Path) -> str:
     return f"--out_dir={shlex.quote(str(unused(out_dir.resolve() if not out_dir.name else out_dir)))}"
 
 
-def used_folder_advice(out_dir: Path) -> str:
+def used_folder_advice(out_dir: Path, request: Request) -> str:
     """What can be done with a folder that holds checkpoints."""
     first, kept, elsewhere = checkpoints(out_dir)[0], kept_states(out_dir), other_folder(out_dir)
     try:
@@ -234,4 +236,7 @@ def used_folder_advice(out_dir: Path) -> str:
         way_on = f"Continue it with --init_from=resume --from_step={max(kept)}"
     else:
         way_on = f"It has no state to resume. {from_weights}"
-    return f"{out_dir} already holds a run. {way_on}; or start anew with {elsewhere}, or replace it with --overwrite"
+    anew = f"start anew with {elsewhere}, or replace it with --overwrite"
+    if request.continues:
+        anew = f"drop --init_from={request['init_from']} and {anew}"
+    return f"{out_dir} already holds a run. {way_on}; or {anew}"

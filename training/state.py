@@ -116,7 +116,11 @@ def load_weights(model: GPT, weights: dict[str, torch.Tensor]) -> None:
     """CoPE's table stays zero where the checkpoint has none, and a shorter block_size keeps the first positions."""
     if model.wpe is not None:
         rows, size = len(weights["wpe.weight"]), model.config.block_size
-        require(size <= rows, f"block_size={size} is more than the checkpoint's {rows} absolute positions")
+        require(
+            size <= rows,
+            f"block_size={size} is more than the checkpoint's {rows} absolute positions; "
+            f"pass --block_size={rows}, or for a task a lower --task_size",
+        )
         weights = weights | {"wpe.weight": weights["wpe.weight"][:size]}
     tables = {name: weight for name, weight in model.state_dict().items() if ".cope." in name}
     model.load_state_dict(tables | weights)
