@@ -251,3 +251,13 @@ def test_going_back_is_another_run_to_wandb_which_drops_steps_that_it_has_had(fi
     resume(out / "undone-2", max_iters=7)
     first, back, back_resumed, first_resumed = (call.kwargs["id"] for call in wandb.init.call_args_list)
     assert first == first_resumed != back == back_resumed
+
+
+def test_a_model_option_that_has_since_been_taken_out_of_the_code_is_named(fit):
+    out = fit(max_iters=1)
+    state = load(out)
+    state["model_args"]["qk_norm"] = True
+    torch.save(state, out / "ckpt.pt")
+    for name, init_from in ("out", "resume"), ("tuned", out / "ckpt.pt"):
+        with pytest.raises(UserError, match="qk_norm.*use the code that saved it"):
+            fit(name, init_from=init_from)

@@ -87,10 +87,14 @@ def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
     return model.to(device).eval()
 
 
-def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
-    saved, tokenizer = state["model_args"], state["tokenizer"]
-    unknown = saved.keys() - {field.name for field in fields(GPTConfig)}
+def known_model_args(state: dict[str, Any]) -> dict[str, Any]:
+    unknown = state["model_args"].keys() - {field.name for field in fields(GPTConfig)}
     require(not unknown, f"this model has options that model.py lacks ({', '.join(sorted(unknown))}); {OTHER_CODE}")
+    return state["model_args"]
+
+
+def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
+    saved, tokenizer = known_model_args(state), state["tokenizer"]
     n_tokens = min(tokenizer["vocab_size"], saved["vocab_size"])
     try:
         config = GPTConfig(**saved | {"n_tokens": n_tokens, "eot": tokenizer["eot"], "attn": "auto"} | changes)

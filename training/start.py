@@ -14,7 +14,7 @@ from nanocope.cli.errors import UserError, require
 from nanocope.configurator import read_assignments
 from nanocope.model import GPTConfig, ModelOptions
 from nanocope.training import checkpoint
-from nanocope.training.loading import load_state
+from nanocope.training.loading import known_model_args, load_state
 from nanocope.training.run_folder import Stamp, checkpoints, kept_path, kept_states, stamp_of, unused
 
 # A resumed run inherits every option but the first set's, and a fine-tune every one but both sets'.
@@ -167,7 +167,7 @@ def inherited(saved: dict[str, Any], request: Request, left_out: set[str]) -> di
 
 def model_options(saved: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint's model. An option that is newer than the checkpoint has its default."""
-    values = asdict(GPTConfig(**saved["model_args"]))
+    values = asdict(GPTConfig(**known_model_args(saved)))
     values["train_length"] = saved["config"].get("train_length")  # as it was asked for: auto follows block_size
     return {option.name: values[option.name] for option in fields(ModelOptions) if option.name not in ONLY_FOR_TRAINING}
 
