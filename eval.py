@@ -20,7 +20,7 @@ from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT
 from nanocope.training import loading
 from nanocope.training.feeding import fingerprint, open_data
-from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
+from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
 from nanocope.training.scoring import Batch, score, task_report, validate
 
 Row = dict[str, Any]  # of the results
@@ -49,8 +49,7 @@ class EvalConfig(DeviceOptions, loading.SourceOptions):
             require(min(values, default=least) >= least, f"{name} must be at least {least}, not {min(values or [0])}")
         require(not self.stride or self.scores_windows, "stride belongs to --lengths; add that, or drop it")
         require(not (self.distances and self.examples == 1), "distances needs examples=2 or more, to swap passages")
-        require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
-        require(not (self.json and Path(self.json).is_dir()), f"json={self.json} is a folder; name a file")
+        checks.output_file(self, "json")
 
     @property
     def scores_windows(self) -> bool:
@@ -193,15 +192,13 @@ def task_rows(model: GPT, task: Task, cfg: EvalConfig, rt: Runtime) -> Iterator[
 
 def load(cfg: EvalConfig, rt: Runtime) -> tuple[GPT, Mixture | Task]:
     state = loading.load_trained(cfg.out_dir, cfg.init_from)
-    saved, changes = state["config"], cfg.model_changes
+    saved = state["config"]
     dataset = cfg.dataset or saved.get("dataset", "")
     require(dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR")
     data = open_data(saved_options(saved), dataset, state)
     if not cfg.dataset and state.get("data") not in (None, fingerprint(data)):
         print(f"WARNING: {dataset or saved['task']} is not the data that this model was trained with; it has changed.")
-    if isinstance(data, Task) and not state["model_args"].get("train_length"):
-        changes = {"train_length": data.longest_trained} | changes  # its block_size is that of the longest split
-    return loading.restore(state, rt.device, **changes), data
+    return loading.restore(state, rt.device, **cfg.model_changes), data
 
 
 def main(argv: list[str]) -> list[Row]:
@@ -209,18 +206,12 @@ def main(argv: list[str]) -> list[Row]:
     rt = Runtime(cfg)
     model, data = load(cfg, rt)
     results: list[Row] = []
-    try:
+    kept = f" {cfg.json} has the rows that were finished, if any were." if cfg.json else ""
+    with if_out_of_memory(f"out of memory. Lower batch_tokens ({cfg.batch_tokens}), or the longest size.{kept}"):
         for row in task_rows(model, data, cfg, rt) if isinstance(data, Task) else text_rows(model, data, cfg, rt):
             results.append(row)
             if cfg.json:
                 Path(cfg.json).write_text(json.dumps(results, indent=1) + "\n")
-    except (RuntimeError, MemoryError) as error:
-        if not out_of_memory(error):
-            raise
-        kept = f" {cfg.json} has the rows that were finished." if cfg.json and results else ""
-        raise UserError(
-            f"out of memory. Lower batch_tokens ({cfg.batch_tokens}), or the longest size.{kept}"
-        ) from error
     return results
 
 

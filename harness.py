@@ -4,11 +4,9 @@ import itertools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
+import numpy as np
 from tqdm import tqdm
 
 from nanocope.cli import checks
@@ -16,7 +14,8 @@ from nanocope.cli.errors import UserError, extra, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data.tokenization import from_spec
 from nanocope.training import loading
-from nanocope.training.runtime import DeviceOptions, Runtime
+from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
+from nanocope.training.scoring import token_scores
 
 __all__: list[str] = []
 
@@ -36,7 +35,13 @@ class HarnessConfig(DeviceOptions, loading.SourceOptions):
         require(self.tasks, "name the tasks to run, as in --tasks=hellaswag,lambada_openai")
         checks.at_least(self, 0, "limit", "num_fewshot")
         checks.at_least(self, 1, "max_length", "batch_tokens")
-        require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
+        checks.output_file(self, "json")
+
+
+class Window(NamedTuple):
+    request: int  # its number
+    ids: list[int]
+    scored: int  # so many of the last ids
 
 
 class Adapter:
@@ -67,39 +72,35 @@ class Adapter:
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         """The log-probability of each continuation, and whether greedy decoding would write it."""
-        windows = []  # the request, the tokens, and how many of the last ones are scored
+        windows = []
         for number, (_, context, continuation) in enumerate(requests):
             ids = (context or [self.eot_token_id]) + continuation
             for start in range(len(ids) - len(continuation), len(ids), self.max_length):
                 end = min(start + self.max_length, len(ids))
-                windows.append((number, ids[max(0, end - self.max_length - 1) : end], end - start))
-        windows.sort(key=lambda window: len(window[1]))  # so that a batch has little padding
+                windows.append(Window(number, ids[max(0, end - self.max_length - 1) : end], end - start))
+        windows.sort(key=lambda window: len(window.ids))  # so that a batch has little padding
 
         results = [(0.0, True)] * len(requests)
-        with tqdm(total=len(windows), desc="Scoring", disable=None) as bar, torch.no_grad():
+        with tqdm(total=len(windows), desc="Scoring", disable=None) as bar:
             while windows:
-                size = min(len(windows), max(1, self.batch_tokens // len(windows[-1][1])))
+                size = min(len(windows), max(1, self.batch_tokens // len(windows[-1].ids)))
                 batch = [windows.pop() for _ in range(size)]
-                x = self.rt.to_device(pad_sequence([torch.tensor(ids) for _, ids, _ in batch], batch_first=True))
-                with self.rt.autocast():
-                    hidden = self.model.read(x[:, :-1])  # (B, T, C)
-                for row, (number, ids, count) in enumerate(batch):
-                    scored = slice(len(ids) - 1 - count, len(ids) - 1)
-                    score, is_greedy = self._score(hidden[row, scored], x[row, 1:][scored])
-                    total, greedy = results[number]
-                    results[number] = total + score, greedy and is_greedy
+                for window, (loss, is_wrong) in zip(batch, self._score(batch), strict=True):
+                    total, greedy = results[window.request]
+                    results[window.request] = total - loss, greedy and not is_wrong
                 bar.update(size)
         return results
 
-    def _score(self, hidden: torch.Tensor, targets: torch.Tensor) -> tuple[float, bool]:
-        """A few tokens at a time, since a window's logits can take gigabytes."""
-        total, greedy = 0.0, True
-        for inputs, ids in zip(hidden.split(256), targets.split(256), strict=True):
-            with self.rt.autocast():
-                logits = F.linear(inputs, self.model.head_weight)[:, : self.model.config.n_tokens]  # no padding ids
-            total -= float(F.cross_entropy(logits.float(), ids, reduction="sum"))
-            greedy = greedy and torch.equal(logits.argmax(1), ids)
-        return total, greedy
+    def _score(self, batch: list[Window]) -> list[tuple[float, bool]]:
+        """Each window's summed loss, and whether any scored token is not the likeliest. The longest is first."""
+        tokens = np.zeros((len(batch), len(batch[0].ids)), np.int64)
+        targets = np.full_like(tokens, -1)
+        for row, (_, ids, scored) in enumerate(batch):
+            tokens[row, : len(ids)] = ids
+            targets[row, len(ids) - scored : len(ids)] = ids[-scored:]
+        with if_out_of_memory(f"out of memory. Lower batch_tokens ({self.batch_tokens}), or max_length"):
+            loss, wrong = token_scores(self.model, tokens[:, :-1], targets[:, 1:], self.rt)
+        return list(zip(loss.sum(1).tolist(), wrong.any(1).tolist(), strict=True))
 
     def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
         texts: list[Any] = [(None, [], self.tok_encode(request.args[0], False)) for request in requests]

@@ -15,7 +15,7 @@ from nanocope.configurator import configure
 from nanocope.data.tokenization import Tokenizer, from_spec
 from nanocope.model import GPT
 from nanocope.training import loading, pretrained
-from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory
+from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
 
 __all__ = ["load", "complete"]
 
@@ -115,17 +115,13 @@ def main(argv: list[str]) -> None:
         model.hidden = torch.compile(model.hidden, dynamic=True)  # type: ignore[method-assign]
 
     torch.manual_seed(cfg.seed % 2**64)
-    try:
+    with if_out_of_memory(f"out of memory with a prompt of {len(prompt):,} tokens; shorten --start"):
         for _ in range(cfg.num_samples):
             print(text, end="", flush=True)
             with rt.autocast():
                 for piece in stream_text(model, tokenizer, prompt, cfg):
                     print(piece, end="", flush=True)
             print("\n---------------")
-    except (RuntimeError, MemoryError) as error:
-        if not out_of_memory(error):
-            raise
-        raise UserError(f"out of memory with a prompt of {len(prompt):,} tokens; shorten --start") from error
 
 
 if __name__ == "__main__":

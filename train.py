@@ -33,7 +33,7 @@ from nanocope.training.feeding import fingerprint, first_window, open_data
 from nanocope.training.muon import Muon
 from nanocope.training.parallel import Loss, check_ranks
 from nanocope.training.recorder import announce, recording
-from nanocope.training.runtime import DeviceOptions, Runtime, out_of_memory, stop_signals
+from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory, stop_signals
 from nanocope.training.scoring import task_report, validate
 from nanocope.training.start import Start, resolve
 from nanocope.training.state import RunState, build_model
@@ -337,13 +337,10 @@ def main(argv: list[str]) -> None:
         if is_demo:
             prepare_demo_data()
         try:
-            train(cfg, start, rt)
+            with if_out_of_memory(memory_advice(cfg)):
+                train(cfg, start, rt)
         except CompilerError as error:
             raise UserError(f"torch.compile failed ({str(error).splitlines()[0]}); pass --compile=False") from error
-        except (RuntimeError, MemoryError) as error:
-            if not out_of_memory(error):
-                raise
-            raise UserError(memory_advice(cfg)) from error
     if is_demo and rt.rank == 0 and not cfg.eval_only:
         print("\nA sample:\n")
         sample.main([f"--out_dir={cfg.out_dir}", f"--device={cfg.device}", *demo.SAMPLE_FLAGS])

@@ -1,5 +1,6 @@
 """Checks that a dataclass of options makes on itself."""
 
+from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
 from nanocope.cli.errors import require
@@ -24,3 +25,10 @@ def known_choices(options: object) -> None:
         if get_origin(kind) is Literal:
             value, choices = getattr(options, name), get_args(kind)
             require(value in choices, f"{name} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def output_file(options: object, name: str) -> None:
+    """Refused now, not after the work. An empty name means no file."""
+    text = getattr(options, name)
+    require(Path(text).parent.is_dir(), f"{name}={text} is in a folder that does not exist")
+    require(not (text and Path(text).is_dir()), f"{name}={text} is a folder; name a file")

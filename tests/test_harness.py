@@ -64,6 +64,18 @@ def test_the_command_says_what_it_lacks(byte_run, monkeypatch):
         harness.main([f"--out_dir={byte_run}", "--tasks=hellaswag"])
 
 
+def test_a_folder_as_json_is_refused_before_any_work(tmp_path):
+    with pytest.raises(UserError, match="is a folder; name a file"):
+        harness.main([f"--out_dir={tmp_path}", "--tasks=any", f"--json={tmp_path}"])
+
+
+def test_running_out_of_memory_is_explained(byte_run, monkeypatch):
+    adapter = harness.Adapter(harness.HarnessConfig(out_dir=str(byte_run), tasks=["any"], device="cpu"))
+    monkeypatch.setattr(adapter.model, "hidden", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match="out of memory. Lower batch_tokens"):
+        adapter._loglikelihood_tokens([(None, [1], [2])])
+
+
 @pytest.fixture
 def local_task(tmp_path, monkeypatch):
     """Write a task's files. lm-eval's own are left out, as they take long to list."""

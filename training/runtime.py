@@ -195,3 +195,13 @@ def out_of_memory(error: BaseException) -> bool:
     """A CPU's and MPS's allocators raise a plain RuntimeError."""
     signs = "out of memory", "can't allocate memory", "not enough memory", "bad_alloc"
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def if_out_of_memory(message: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        raise UserError(message) from error
