@@ -201,6 +201,9 @@ def plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, first_
     mask = cope.visible_keys(T, Tk, first_key, q.device)
     if bias is not None:
         mask = torch.where(mask, bias, -math.inf)
+    if grouped and q.is_cuda:  # with both shared heads and a mask, older torch falls back on T × T floats a head
+        group = q.size(1) // k.size(1)
+        k, v, grouped = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), False
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=grouped)
 
 

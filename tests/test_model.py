@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from nanocope.model import GPT, MLP, GPTConfig, KVCache, lay_out, rope, rope_rotation
+from nanocope.model import GPT, MLP, GPTConfig, KVCache, lay_out, plain_attention, rope, rope_rotation
 
 NAMES = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
 ENCODINGS = [dict(pos=pos) for pos in NAMES]
@@ -281,3 +281,21 @@ def test_the_whole_model_compiles_into_one_graph(attn, dtype):
             results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
         for got, expected in zip(*results, strict=True):
             assert (got - expected).norm() <= (2e-2 if dtype else 1e-4) * expected.norm()
+
+
+def test_on_a_gpu_sdpa_never_gets_shared_heads_with_a_mask(monkeypatch):
+    """torch 2.11 has no fused kernel for both at once, and would keep T × T floats for every head."""
+    sdpa, calls = F.scaled_dot_product_attention, []
+    q, k, v = (torch.randn(1, heads, 5, 8) for heads in (4, 2, 2))
+    first_key = torch.tensor([[0, 0, 2, 2, 2]])
+    expected = plain_attention(q, k, v, None, first_key)
+
+    def spy(q, k, v, **options):
+        calls.append((k.size(1), v.size(1), options.get("enable_gqa", False)))
+        return sdpa(q, k, v, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    torch.testing.assert_close(plain_attention(q, k, v, None, first_key), expected)
+    plain_attention(q, k, v, None, None)
+    assert calls == [(4, 4, False), (2, 2, True)]
