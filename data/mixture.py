@@ -13,7 +13,7 @@ from nanocope.cli.errors import require
 from nanocope.data.loader import Dataset, open_dataset
 from nanocope.data.tokenization import Tokenizer, same_tokenizer
 
-WEIGHT = r":(-?\d*\.?\d+(?:/[1-9]\d*|e-?\d+)?)"  # as in :3, :0.25, :1/4 and :1e-2
+WEIGHT = r":(-?\d+/[1-9]\d*|-?\d*\.?\d+(?:e-?\d+)?)"  # as in :3, :0.25, :1/4 and :1e-2
 
 
 @dataclass

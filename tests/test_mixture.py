@@ -55,6 +55,7 @@ def test_mistakes_are_named(parts, tmp_path):
         ("code:1,text:0", "text a weight of 0"),
         ("code:1,text:-2", "text a weight of -2"),
         ("code:1,text", "text no weight"),
+        ("code:1,text:1.5/2", "text:1.5/2 no weight"),
         ("code:1,data/code:2", "twice"),
         ("code:1,absent:2", "'absent' is no folder"),
     ]:
