@@ -13,6 +13,7 @@ SCRIPTS = {
     "bench": "nanocope.bench",
     "harness": "nanocope.harness",
     "export": "nanocope.export",
+    "gpu_check": "nanocope.gpu_check",
     "prepare_text": "nanocope.data.prepare_text",
     "prepare_code": "nanocope.data.prepare_code",
 }

@@ -2,8 +2,11 @@
 
 import ast
 import graphlib
+import re
 
 from support import ROOT, python
+
+from nanocope.__main__ import SCRIPTS
 
 LAYERS = [["cli"], ["configurator"], ["kernels"], ["cope"], ["model", "data"], ["training", "analysis"]]
 SOURCES = [
@@ -47,3 +50,9 @@ def test_pypis_kernels_keeps_its_name_inside_the_clone(tmp_path):
     (tmp_path / "kernels/inner.py").write_text("WHOSE = 'theirs'")
     script = "import importlib.util as u; from kernels import WHOSE; print(WHOSE, u.find_spec('kernels.report').origin)"
     assert python("-c", script, env={"PYTHONPATH": str(tmp_path)}) == f"theirs {ROOT / 'kernels/report.py'}\n"
+
+
+def test_every_public_script_is_a_command_of_the_installed_package():
+    listed = (ROOT / "docs/hacking.md").read_text("utf-8").partition("The commands and flags of")[2]
+    paths = re.findall(r"`([\w/]+)\.py`", listed.partition("also as `nanocope SCRIPT`")[0])
+    assert {path.rpartition("/")[2]: "nanocope." + path.replace("/", ".") for path in paths} == SCRIPTS
