@@ -66,8 +66,7 @@ class BenchConfig(DeviceOptions):
         require(self.memory_gb is None or self.memory_gb > 0, f"memory_gb must be positive, not {self.memory_gb}")
         require(min(self.lengths, default=1) > 0, f"lengths must be positive, not {self.lengths}")
         require(self.head_size % 2 == 0, f"RoPE needs an even head_size, not {self.head_size}")
-        require(Path(self.json).parent.is_dir(), f"json={self.json} is in a folder that does not exist")
-        require(not self.json or not Path(self.json).is_dir(), f"json={self.json} is a folder; name a file")
+        checks.output_file(self, "json")
 
 
 # The methods

@@ -107,7 +107,8 @@ def count_bytes(tokens: Tokens, count: int, tokenizer: Tokenizer) -> int | None:
     uses = np.zeros(tokenizer.vocab_size, np.int64)
     for start in range(1, count + 1, 2**20):
         uses += np.bincount(tokens.read(start, min(start + 2**20, count + 1)), minlength=len(uses))
-    return sum(int(uses[i]) * (1 if i == tokenizer.eot else len(tokenizer.decode([i]))) for i in uses.nonzero()[0])
+    used: list[int] = np.flatnonzero(uses).tolist()
+    return sum(int(uses[i]) * (1 if i == tokenizer.eot else len(tokenizer.decode([i]))) for i in used)
 
 
 def length_rows(model: GPT, tokens: Tokens, tokenizer: Tokenizer, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:

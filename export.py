@@ -75,7 +75,7 @@ def configs(model: GPT, tokenizer: Tokenizer, tokenizer_file: Path) -> dict[str,
     options, eot = model.config, tokenizer.eot
     eot_text = None if eot is None else extra("tokenizers").Tokenizer.from_file(str(tokenizer_file)).id_to_token(eot)
     token_ids = {
-        "bos_token_id": (tokenizer.start_ids() or [eot])[0],
+        "bos_token_id": next(iter(tokenizer.start_ids()), eot),
         "eos_token_id": eot,
         "pad_token_id": eot,
     }

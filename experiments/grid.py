@@ -96,7 +96,14 @@ class View:
         return digest_of(self.arm.training_digest, self.kind, self.sizes, self.changes, self.stretch)
 
 
-def records(row: Arm | View, results: Path) -> dict[tuple[float, int], dict[str, Any]]:
+Row = Arm | View
+
+
+def rows() -> list[Row]:
+    return [*arms(), *views()]
+
+
+def records(row: Row, results: Path) -> dict[tuple[float, int], dict[str, Any]]:
     """The row's stored runs, by learning rate and seed."""
     path = results / f"{row.table}.jsonl"
     stored = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
@@ -138,7 +145,7 @@ def task_arms() -> list[Arm]:
     task("word_count", ("cope", "cope+rope", "rope"), 500, {"cope": small}, **words, dataset="shakespeare_char")
 
     capped: dict[str, dict] = {"cope": small, "rel": {"rel_max": 47}}  # so that training reaches rel's last row too
-    task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=1000, max_iters=2000)
+    task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=1200, batch_size=32, max_iters=2500)
     task("argument", RIVALS, 500, capped, task="argument", task_size=6, max_iters=1000)
 
     for n in 1, 3, 5:
@@ -163,7 +170,7 @@ def text_arms() -> list[Arm]:
     grid.append(Arm("repeats", "cope", train, measure, rates=(5e-3,)))
 
     train = TEXT | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
-    for name, change in VARIANTS.items():  # at the rate that CoPE's search on this text chose
+    for name, change in VARIANTS.items():  # at one of the two rates that tie for CoPE on this text
         grid.append(Arm("variants", name, train | change, measure, SEEDS[:1], (1.2e-2,)))
     return grid
 

@@ -69,7 +69,7 @@ def measure_arm(arm: grid.Arm, folder: Path, rt: Runtime) -> dict[str, Any]:
     return {"search_loss": mean(line["loss"] for line in log[-len(log) // 10 :]), "scores": scores}
 
 
-def run_once(row: grid.Arm | grid.View, rate: float, seed: int, cfg: ExperimentsConfig) -> None:
+def run_once(row: grid.Row, rate: float, seed: int, cfg: ExperimentsConfig) -> None:
     if (rate, seed) in grid.records(row, Path(cfg.results)):
         return
     started, rt = time.process_time(), Runtime(DeviceOptions(device="cpu"))
@@ -93,7 +93,8 @@ def run_arm(arm: grid.Arm, views: list[grid.View], cfg: ExperimentsConfig) -> No
         run_once(arm, rate, arm.seeds[0], cfg)
     best = grid.best_rate(arm, Path(cfg.results))
     assert best is not None
-    for row in arm, *views:
+    rows: list[grid.Row] = [arm, *views]
+    for row in rows:
         for seed in arm.seeds:
             run_once(row, best, seed, cfg)
 
@@ -121,7 +122,7 @@ def prepare_data(datasets: set[str]) -> None:
 
 def main(argv: list[str]) -> None:
     cfg = configure(ExperimentsConfig, argv)
-    results, rows = Path(cfg.results), [*grid.arms(), *grid.views()]
+    results, rows = Path(cfg.results), grid.rows()
     names = list(dict.fromkeys(row.table for row in rows))
     require(set(cfg.only) <= set(names), f"only takes some of {','.join(names)}, not {','.join(cfg.only)}")
     require(cfg.jobs > 0, f"jobs must be at least 1, not {cfg.jobs}")

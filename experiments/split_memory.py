@@ -39,7 +39,7 @@ def main(argv: list[str]) -> None:
         whole = activation_bytes(Loss(model, 1), idx)
         for split in (n for n in (1, 2, 4, 8) if rt.world % n == 0):
             most = max(rt.gather(activation_bytes(Loss(model, split), idx)))
-            rt.say(f"sequence_parallel={split}: {most / 1e6:.1f} MB on the fullest rank, {most / whole:.2f} of the whole")
+            rt.say(f"sequence_parallel={split}: {most / 1e6:.1f} MB on the fullest rank, {most / whole:.2f} of all")
 
 
 if __name__ == "__main__":

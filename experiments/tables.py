@@ -11,16 +11,15 @@ from nanocope.experiments import grid
 Scores = dict[str, Any]  # of one run
 
 
-def finished(row: grid.Arm | grid.View, results: Path) -> list[dict[str, Any]]:
+def finished(row: grid.Row, results: Path) -> list[dict[str, Any]]:
     """Each seed's record at the best rate, or none if any is missing."""
     arm = row if isinstance(row, grid.Arm) else row.arm
     runs, wanted = grid.records(row, results), [(grid.best_rate(arm, results), seed) for seed in arm.seeds]
     return [run for key, run in sorted(runs.items()) if key in wanted] if runs.keys() >= set(wanted) else []
 
 
-def rows_of(table: str) -> list[grid.Arm | grid.View]:
-    rows: list[grid.Arm | grid.View] = [*grid.arms(), *grid.views()]
-    return [row for row in rows if row.table == table]
+def rows_of(table: str) -> list[grid.Row]:
+    return [row for row in grid.rows() if row.table == table]
 
 
 def spread(seeds: list[Scores], key: str, digits: int) -> str:

@@ -14,7 +14,7 @@ RESULTS = ROOT / "experiments/results"
 TINY = grid.TASK | dict(pos="cope", task="flipflop", task_size=8, n_embd=16, max_iters=30)
 
 
-@pytest.mark.parametrize("table", sorted({row.table for row in [*grid.arms(), *grid.views()]}))
+@pytest.mark.parametrize("table", sorted({row.table for row in grid.rows()}))
 def test_the_page_shows_the_stored_runs_of_every_row(table):
     assert all(tables.finished(row, RESULTS) for row in tables.rows_of(table))
     page = (ROOT / "docs/results.md").read_text("utf-8")

@@ -96,8 +96,9 @@ def known_model_args(state: dict[str, Any]) -> dict[str, Any]:
 def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
     saved, tokenizer = known_model_args(state), state["tokenizer"]
     n_tokens = min(tokenizer["vocab_size"], saved["vocab_size"])
+    here: dict[str, Any] = {"n_tokens": n_tokens, "eot": tokenizer["eot"], "attn": "auto"}
     try:
-        config = GPTConfig(**saved | {"n_tokens": n_tokens, "eot": tokenizer["eot"], "attn": "auto"} | changes)
+        config = GPTConfig(**saved | here | changes)
     except ValueError as error:
         raise UserError(str(error)) from error
     for name, encodings in ENCODINGS_OF.items():

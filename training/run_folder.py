@@ -88,9 +88,8 @@ class RunFolder:
         state = self.state
         self.has_saved = True
         is_best = val_loss is not None and val_loss < state.best_val_loss
-        if self.new_log.exists() or (
-            not self.latest.exists() and (is_best or state.is_kept)
-        ):  # never a run without one
+        would_lack_latest = not self.latest.exists() and (is_best or state.is_kept)  # if killed between two saves
+        if self.new_log.exists() or would_lack_latest:
             checkpoint.save(self.latest, state.whole())
         if self.new_log.exists():
             self.replace_old_run()
