@@ -14,7 +14,7 @@ gradient_accumulation_steps = 2
 optimizer = "muon"
 learning_rate = 3e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 1500
+max_iters = lr_decay_iters = 1000
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4

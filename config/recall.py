@@ -3,19 +3,19 @@
 out_dir = "out-recall"
 task = "recall"
 task_size = 40
-task_ramp = 1000
+task_ramp = 1200
 npos = 16
 n_layer = 2
 n_head = 2
 n_embd = 64
 init_std = 0.05
-batch_size = 8
+batch_size = 16
 gradient_accumulation_steps = 2
 
 optimizer = "muon"
-learning_rate = 6e-3
+learning_rate = 3e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 2000
+max_iters = lr_decay_iters = 2500
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4
