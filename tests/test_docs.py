@@ -27,9 +27,10 @@ def test_the_readmes_commands(tmp_path, monkeypatch):
             python("-m", "torch.distributed.run", "--local-addr=127.0.0.1", *words, *SMALL, cwd=tmp_path)
         else:
             script = importlib.import_module("nanocope." + words[0].removesuffix(".py").replace("/", "."))
-            script.main(words[1:] + {"train.py": SMALL, "sample.py": ["--max_new_tokens=5"]}.get(words[0], []))
+            shorter = {"train.py": SMALL, "sample.py": ["--max_new_tokens=5"], "eval.py": ["--max_tokens=16"]}
+            script.main(words[1:] + shorter.get(words[0], []))
     assert [load(out)["iter_num"] for out in tmp_path.glob("out-*")] == [2] * 6
-    assert (tmp_path / "out-code/counts.html").exists()
+    assert (tmp_path / "out-code/counts.html").exists() and (tmp_path / "my-model/model.safetensors").exists()
 
 
 def test_links_lead_somewhere():

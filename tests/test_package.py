@@ -13,9 +13,22 @@ from test_docs import SMALL, blocks
 
 pytestmark = pytest.mark.heavy  # pip fetches the build's requirements
 
+EVERY_MODULE = """
+import importlib, pkgutil, nanocope
+for module in pkgutil.walk_packages(nanocope.__path__, "nanocope."):
+    print(importlib.import_module(module.name).__name__)
+"""
+IN_TRANSFORMERS = """
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
+print(tokenizer.decode(model.generate(**tokenizer("def", return_tensors="pt"), max_new_tokens=3)[0]))
+"""
+
 
 def call(*command, cwd):
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": ""}
+    env["HF_MODULES_CACHE"] = str(cwd / "modules")
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -61,7 +74,10 @@ def test_installing(kind, tmp_path):
     call(nanocope, "prepare_code", "a.py", "--tokenizer=byte", "--out_dir=data/a", cwd=work)
     call(nanocope, "train", "config/demo.py", "--dataset=a", *SMALL, cwd=work)
     assert call(nanocope, "sample", "--start=def", "--max_new_tokens=3", cwd=work).startswith("def")
+    call(nanocope, "export", "--to=exported", cwd=work)
+    assert call(python, "-c", IN_TRANSFORMERS, cwd=work).startswith("def")
     if kind == "wheel":
+        assert {"nanocope.train", "nanocope.kernels.report"} < set(call(python, "-c", EVERY_MODULE, cwd=work).split())
         call(nanocope, "prepare_text", "a.py", "--tokenizer=byte", "--out_dir=data/b", cwd=work)
         assert "bits/byte" in call(nanocope, "eval", "--dataset=b", cwd=work)
         call(nanocope, "plot", "--start=def", cwd=work)
