@@ -47,6 +47,12 @@ def _fused_chunk_loss() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]
     return torch.compile(chunk_loss)
 
 
+def _safe_divisor(hidden: Tensor) -> Tensor:
+    """A power of two for each channel, (C,), that keeps a sum over the tokens within float16's range."""
+    largest_sum = hidden.abs().sum(0, dtype=torch.float32)
+    return (largest_sum / 2**15).clamp(min=1).log2().ceil().exp2().to(hidden.dtype)
+
+
 @torch.library.custom_op("nanocope::summed_loss", mutates_args=())
 def _summed_loss(
     hidden: Tensor,
@@ -63,13 +69,14 @@ def _summed_loss(
     loss_of = _fused_chunk_loss() if fused else chunk_loss
     with torch.autocast(hidden.device.type, enabled=False):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
+        shrink = _safe_divisor(hidden)
         for first in range(0, len(hidden), rows):
             chunk = slice(first, first + rows)
             loss, dlogits = loss_of(hidden[chunk] @ weight.T, targets[chunk], n_tokens)
             total += loss
             if with_gradients:
                 dhidden[chunk] = dlogits @ weight
-                dweight += dlogits.T @ hidden[chunk]
+                dweight.addcmul_(dlogits.T @ (hidden[chunk] / shrink), shrink)
             del dlogits  # before the next chunk's logits are made
     return total, dhidden, dweight
 

@@ -75,3 +75,14 @@ def test_no_tensor_holds_all_the_logits(compiled):
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         with_gradients(function, *inputs)
     assert 0 < max(event.self_cpu_memory_usage for event in profile.function_events) <= 640 * 8 * 4
+
+
+def test_a_sum_over_many_tokens_does_not_overflow_float16(monkeypatch):
+    """No lower loss scale would help, since the gradients are made before it is known."""
+    monkeypatch.setattr(loss_module, "CPU_LOGITS", 50 * 1000)
+    hidden, weight, targets = draw(N=1000)
+    with torch.no_grad():  # one channel is as large as in GPT-2, and one token is frequent
+        hidden[:, 0], weight[:, 0], targets[::2] = 200, 0, 3
+    _, _, expected = with_gradients(whole, hidden, weight, targets)
+    _, _, got = with_gradients(head_loss, hidden, weight, targets, dtype=torch.float16)
+    assert ((got - expected).norm(dim=0) < 2 * torch.finfo(torch.float16).eps * expected.norm(dim=0)).all()
