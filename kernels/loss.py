@@ -53,7 +53,8 @@ def _safe_divisor(hidden: Tensor) -> Tensor:
     return (largest_sum / 2**15).clamp(min=1).log2().ceil().exp2().to(hidden.dtype)
 
 
-@torch.library.custom_op("nanocope::summed_loss", mutates_args=())
+# Any call may compile `chunk_loss` anew, as the second does, and that must not happen while a CUDA graph is captured.
+@torch.library.custom_op("nanocope::summed_loss", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _summed_loss(
     hidden: Tensor,
     weight: Tensor,

@@ -1,6 +1,7 @@
 """The loss-only step gives the loss and the gradients of whole logits, and never holds those."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -86,3 +87,20 @@ def test_a_sum_over_many_tokens_does_not_overflow_float16(monkeypatch):
     _, _, expected = with_gradients(whole, hidden, weight, targets)
     _, _, got = with_gradients(head_loss, hidden, weight, targets, dtype=torch.float16)
     assert ((got - expected).norm(dim=0) < 2 * torch.finfo(torch.float16).eps * expected.norm(dim=0)).all()
+
+
+def test_the_compiled_chunks_give_the_same_and_stay_out_of_cuda_graphs(monkeypatch):
+    """They compile again in the step's second call, which is the one that a CUDA graph captures."""
+    compiled = torch.compile(loss_module.chunk_loss, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(loss_module, "_fused_chunk_loss", lambda: compiled)
+    op = torch.ops.nanocope.summed_loss.default
+
+    def summed(hidden, weight, targets, n_tokens, fused):
+        return op(hidden, weight, targets, n_tokens, torch.float32, True, fused)[0]
+
+    step = torch.compile(partial(summed, fused=True), fullgraph=True, backend="aot_eager")
+    inputs = draw(N=32)
+    expected = with_gradients(partial(summed, fused=False), *inputs, n_tokens=9)
+    for _ in range(2):
+        torch.testing.assert_close(with_gradients(step, *inputs, n_tokens=9), expected)
+    assert torch.Tag.cudagraph_unsafe in op.tags
