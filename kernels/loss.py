@@ -35,11 +35,15 @@ def chunk_loss(logits: Tensor, targets: Tensor, n_tokens: int) -> tuple[Tensor, 
     scored = (targets != -1)[:, None]
     column = targets.clamp(min=0)[:, None]
     log_probs = F.log_softmax(logits, 1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    loss = -log_probs.gather(1, column)
+    of_target = log_probs.gather(1, column)  # (M, 1)
+    loss = -of_target
     if n_tokens < logits.size(1):
         loss += log_probs[:, n_tokens:].exp().sum(1, keepdim=True).neg().log1p()
-    gradient = log_probs.exp_().scatter_add_(1, column, -torch.ones_like(loss)).mul_(scored)
-    return loss.where(scored, 0).sum(), gradient.to(logits.dtype)
+
+    # The probabilities, less 1 at the target. A compiler cannot fuse across a scatter, so that comes last.
+    gradient = log_probs.exp_().mul_(scored).to(logits.dtype)
+    gradient.scatter_(1, column, (of_target.expm1() * scored).to(logits.dtype))
+    return loss.where(scored, 0).sum(), gradient
 
 
 @functools.cache

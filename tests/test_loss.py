@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import curve, prepare
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from nanocope.kernels import loss as loss_module
 from nanocope.kernels.loss import head_loss
@@ -104,3 +105,9 @@ def test_the_compiled_chunks_give_the_same_and_stay_out_of_cuda_graphs(monkeypat
     for _ in range(2):
         torch.testing.assert_close(with_gradients(step, *inputs, n_tokens=9), expected)
     assert torch.Tag.cudagraph_unsafe in op.tags
+
+
+def test_the_scatter_comes_after_the_cast():
+    """Inductor stores whatever a scatter changes, and in float32 that would triple the bytes written."""
+    graph = make_fx(loss_module.chunk_loss)(torch.randn(4, 50).bfloat16(), torch.arange(4), 47).graph
+    assert [node.meta["val"].dtype for node in graph.nodes if "scatter" in node.name] == [torch.bfloat16]
