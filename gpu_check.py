@@ -59,9 +59,9 @@ def check_kernels(rt: Runtime, head_size: int, npos: int, every_argument: bool) 
     variant = Variant(rt.device, rt.dtype, head_size, npos, **(EVERY_ARGUMENT if every_argument else {}))
     errors = self_check.errors(variant)
     problem = self_check.judge(variant, errors)
-    name = f"{rt.dtype}, D {head_size}, npos {npos}".removeprefix("torch.") + (
-        ", all options" if every_argument else ""
-    )
+    name = f"{rt.dtype}, D {head_size}, npos {npos}".removeprefix("torch.")
+    if every_argument:
+        name += ", all options"
     summary = problem or f"within {max(errors.values()):.1e} of float64"
     yield row(name, summary, "FAILED" if problem else "ok", errors=errors)
 
