@@ -131,7 +131,7 @@ def llama_args(config: dict[str, Any]) -> dict[str, Any]:
 
 def rope_args(config: dict[str, Any]) -> dict[str, Any]:
     """transformers 4 writes rope_theta and rope_scaling, and 5 puts both into rope_parameters."""
-    rope = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    rope: dict[str, Any] = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope.setdefault("rope_type", rope.get("type"))
     only(rope, "rope_type", "default", "yarn")
