@@ -3,7 +3,7 @@
 out_dir = "out-recall"
 task = "recall"
 task_size = 40
-task_ramp = 1200
+task_ramp = 300  # a longer one brings the far questions only once attention is too sharp to learn them
 npos = 16
 n_layer = 2
 n_head = 2
@@ -15,7 +15,7 @@ gradient_accumulation_steps = 2
 optimizer = "muon"
 learning_rate = 3e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 2500
+max_iters = lr_decay_iters = 1500
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4

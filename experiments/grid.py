@@ -145,7 +145,7 @@ def task_arms() -> list[Arm]:
     task("word_count", ("cope", "cope+rope", "rope"), 500, {"cope": small}, **words, dataset="shakespeare_char")
 
     capped: dict[str, dict] = {"cope": small, "rel": {"rel_max": 47}}  # so that training reaches rel's last row too
-    task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=1200, batch_size=32, max_iters=2500)
+    task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=300, batch_size=32, max_iters=1500)
     task("argument", RIVALS, 500, capped, task="argument", task_size=6, max_iters=1000)
 
     for n in 1, 3, 5:
