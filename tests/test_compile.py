@@ -58,7 +58,8 @@ def test_the_main_case_is_nearly_flash_attention(tmp_path):
     # The interpreter cannot run the inline assembly. For each of a thread's pairs, it must become a reciprocal,
     # a floor, one instruction for the address, one load and, going backward, two stores.
     for row, pairs in (forward, 32), (backward, 16):
-        assert count(row, "MUFU.RCP") == count(row, "FMUL.RM") == count(row, "LDG.E.64") == pairs, row
+        assert count(row, "MUFU.RCP") == count(row, "LDG.E.64") == pairs, row
+        assert row["opcodes"]["FMUL.RM"] == pairs, row  # and not FMUL.FTZ.RM: the floor is a denormal
         assert count(row, "IMAD.WIDE") >= pairs, row
     assert backward["opcodes"]["STG.E"] == 2 * 16, backward
 

@@ -56,3 +56,13 @@ def test_a_card_that_torch_has_no_code_for_is_named(card, capability, remedy):
         Runtime(DeviceOptions())
     card(capability, ["sm_60", "compute_60"])  # the driver compiles PTX for any later card
     assert Runtime(DeviceOptions()).cuda
+
+
+def test_denormals_are_flushed_unless_the_cpu_stands_in_for_a_gpu(monkeypatch):
+    if not torch.set_flush_denormal(False):
+        pytest.skip("this CPU cannot flush them")
+    smallest = torch.tensor(1, dtype=torch.int32).view(torch.float32)
+    for interpreted, bits in ("0", 0), ("1", 7):
+        monkeypatch.setenv("TRITON_INTERPRET", interpreted)
+        Runtime(DeviceOptions(device="cpu"))
+        assert (7 * smallest).view(torch.int32) == bits

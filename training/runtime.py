@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from nanocope.cli.errors import UserError, require
+from nanocope.kernels.dispatch import interpreting
 
 GROUP_TIMEOUT = datetime.timedelta(minutes=30)  # the other ranks wait so long for rank 0 to save
 OLDER_CUDA = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
@@ -41,7 +42,9 @@ class Runtime:
         self.dtype: torch.dtype = getattr(torch, name)
         if self.cuda:
             torch.cuda.set_device(self.device)
-        torch.set_flush_denormal(True)  # sharp attention makes them, and they slow a CPU many times over
+        # Sharp attention makes denormals, and they slow a CPU many times over. But one that stands in for a GPU
+        # must keep them, as the kernels' floor does.
+        torch.set_flush_denormal(not interpreting())
 
     @property
     def cuda(self) -> bool:
