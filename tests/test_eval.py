@@ -14,7 +14,7 @@ from nanocope import eval
 from nanocope.analysis import contexts
 from nanocope.cli.errors import UserError
 from nanocope.data import tokenization
-from nanocope.data.loader import open_dataset
+from nanocope.data.loader import Shard, Tokens, open_dataset
 from nanocope.model import GPT, GPTConfig
 from nanocope.training import checkpoint, scoring
 from nanocope.training.runtime import DeviceOptions, Runtime
@@ -157,6 +157,19 @@ def test_units_and_the_json_file(subject, tmp_path, capsys):
     for row in rows:
         assert row["perplexity"] == pytest.approx(math.exp(row["loss"]))
         assert row["bits_per_byte"] == pytest.approx(row["loss"] * 199 / len(text[1801:].encode()) / math.log(2))
+
+
+def test_an_end_of_text_counts_as_one_byte(tmp_path):
+    np.array([0, 97, 256, 98, 256], "<u2").tofile(tmp_path / "val.bin")
+    assert eval.count_bytes(Tokens([Shard(tmp_path / "val.bin")], 257), 4, tokenization.named("byte")) == 4
+
+
+def test_trainings_validation_windows_are_spread_over_the_split(subject, dataset):
+    model, ids, _ = subject()
+    whole_windows = (len(ids) - 1) // 16
+    rows = torch.tensor(np.stack([ids[16 * n :][:17] for n in (0, whole_windows // 2)]))
+    expected = model(rows[:, :-1], rows[:, 1:])[1].item()
+    assert scoring.window_loss(model, open_dataset(dataset).val, 2, 1, CPU) == pytest.approx(expected)
 
 
 def test_gpt2_tokens_are_scored_without_their_vocabulary(subject, tmp_path, monkeypatch, capsys):

@@ -137,6 +137,11 @@ def test_a_window_sees_exactly_its_last_tokens(pos):
     torch.testing.assert_close(model(IDX)[0][:, -1], alone(IDX[:, -9:])[0][:, -1], rtol=0, atol=1e-5)
 
 
+def test_the_length_correction_counts_only_the_keys_in_the_window():
+    model = build(n_layer=1, window=20, length_correction=True, train_length=10)
+    torch.testing.assert_close(model(IDX)[0][:, -1], model(IDX[:, -20:])[0][:, -1], rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("keys", [{}, dict(pos="rel"), dict(pos="cope+rope"), dict(cope_kind="alibi")], ids=str)
 def test_the_length_correction_begins_after_the_training_length(keys):
     plain, corrected = build(**keys)(IDX)[0], build(**keys, length_correction=True, train_length=20)(IDX)[0]

@@ -29,6 +29,14 @@ def test_weight_decay_shrinks_matrices_and_spares_norms_and_biases(optimizer):
         torch.testing.assert_close(weight.data, torch.full_like(weight, 1 if spared else 0.9), msg=name)
 
 
+def test_adamw_remembers_as_the_betas_say():
+    model, (adamw,) = build(beta1=0.75, beta2=0.5)
+    model.wte.weight.grad = torch.full_like(model.wte.weight, 2)
+    adamw.step()
+    moments = adamw.state[model.wte.weight]
+    assert (moments["exp_avg"][0, 0], moments["exp_avg_sq"][0, 0]) == (0.25 * 2, 0.5 * 2**2)
+
+
 def test_muon_takes_the_blocks_linear_layers_alone():
     model, (_, muon) = build(optimizer="muon")
     names = [name for name, p in model.named_parameters() if any(p is q for q in muon.param_groups[0]["params"])]
