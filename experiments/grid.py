@@ -146,7 +146,10 @@ def task_arms() -> list[Arm]:
 
     capped: dict[str, dict] = {"cope": small, "rel": {"rel_max": 47}}  # so that training reaches rel's last row too
     task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=300, batch_size=32, max_iters=1500)
-    task("argument", RIVALS, 500, capped, task="argument", task_size=6, max_iters=1000)
+    argument: dict[str, Any] = dict(task="argument", task_size=6, max_iters=1000)
+    task("argument", RIVALS, 500, capped, **argument)
+    train = TASK | small | argument | dict(pos="cope", length_correction=True, train_length=8)
+    grid.append(Arm("argument", "cope, trained with the correction", train, {"examples": 500}, rates=(3e-3,)))
 
     for n in 1, 3, 5:
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
