@@ -16,7 +16,7 @@ import torch
 from nanocope.cli.errors import UserError, extra, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data import hub
-from nanocope.data.tokenization import Tokenizer, from_spec
+from nanocope.data.tokenization import Tokenizer, from_spec, tokenizers_package
 from nanocope.model import GPT
 from nanocope.training import loading
 from nanocope.training.pretrained import first_names
@@ -73,7 +73,7 @@ def write(folder: Path, model: GPT, tokenizer: Tokenizer) -> None:
 
 def configs(model: GPT, tokenizer: Tokenizer, tokenizer_file: Path) -> dict[str, dict[str, Any]]:
     options, eot = model.config, tokenizer.eot
-    eot_text = None if eot is None else extra("tokenizers").Tokenizer.from_file(str(tokenizer_file)).id_to_token(eot)
+    eot_text = None if eot is None else tokenizers_package().Tokenizer.from_file(str(tokenizer_file)).id_to_token(eot)
     token_ids = {
         "bos_token_id": next(iter(tokenizer.start_ids()), eot),
         "eos_token_id": eot,

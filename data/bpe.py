@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from nanocope.cli.errors import extra, require
-from nanocope.data.tokenization import EOT, Tokenizer, from_json
+from nanocope.cli.errors import require
+from nanocope.data.tokenization import EOT, Tokenizer, from_json, tokenizers_package
 
 SAMPLE = 1 << 24  # the most bytes that the trainer sees, which bounds its memory
 STRETCH = 2048  # characters sampled together. It also bounds a word, on whose length the trainer's time depends
@@ -16,7 +16,7 @@ def parse_size(name: str) -> int:
         size.isdecimal() and 257 <= int(size) <= 1 << 20,
         f"--tokenizer={name} needs a size from 257 (the bytes and end-of-text) to 1048576, as in bpe:4096",
     )
-    extra("tokenizers")  # missed now, and not after the corpus has been read
+    tokenizers_package()  # missed now, and not after the corpus has been read
     return int(size)
 
 
@@ -38,7 +38,7 @@ def sample(texts: Iterable[str]) -> list[str]:
 
 def train(size: int, texts: Iterable[str]) -> Tokenizer:
     """Words are split as GPT-2 splits them. A small corpus may run out of merges before `size`."""
-    tokenizers = extra("tokenizers")
+    tokenizers = tokenizers_package()
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     backend.pre_tokenizer = byte_level(add_prefix_space=False)

@@ -7,6 +7,7 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -187,13 +188,23 @@ class HuggingFace(Tokenizer):
         return self.backend.decoder.decode(["a", spelling])[1:].encode()  # decoders strip a text's first space
 
 
+def tokenizers_package() -> ModuleType:
+    """Version 1.0 has another API and no trainer."""
+    wanted = '"tokenizers>=0.21,<1"'
+    tokenizers = extra("tokenizers", wanted)
+    version = tuple(map(int, tokenizers.__version__.split(".")[:2]))
+    require((0, 21) <= version < (1, 0), f"tokenizers {tokenizers.__version__} is not supported: pip install {wanted}")
+    return tokenizers
+
+
 def parse_tokenizer(text: str) -> Any:
     """A tokenizer.json, set up to give all of a text's ids, the same each time, and no special ones."""
-    tokenizers = extra("tokenizers")
+    tokenizers = tokenizers_package()
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the package raises nothing narrower
-        raise UserError(f"cannot read this tokenizer.json ({error}); get it again, or upgrade tokenizers") from error
+        advice = 'get it again, or: pip install --upgrade "tokenizers<1"'
+        raise UserError(f"cannot read this tokenizer.json ({error}); {advice}") from error
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = True  # as text

@@ -4,8 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
+from types import SimpleNamespace
 
 import pytest
+from support import ROOT
 from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl
 
 from nanocope.cli.errors import UserError
@@ -74,3 +77,16 @@ def test_what_a_char_vocabulary_lacks(text, save, capsys):
     assert "nothing separates the documents" in capsys.readouterr().err
     with pytest.raises(UserError, match="b.txt holds no tokenizer"):
         text(save("b.txt", "abc"), f"--tokenizer=like:{save('b.txt', 'abc')}")
+
+
+@pytest.mark.parametrize("version", [None, "0.20.3", "1.0.1"])
+def test_without_a_usable_package_the_advice_names_the_versions_that_we_declare(text, save, monkeypatch, version):
+    path = save("a.txt", TEXT)
+    prepared = text(path, "--tokenizer=bpe:300")
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    (declared,) = (name for name in extras["hf"] if name.startswith("tokenizers"))
+    monkeypatch.setitem(sys.modules, "tokenizers", version and SimpleNamespace(__version__=version))
+    with pytest.raises(UserError, match=f'pip install "{declared}"'):
+        text(path, "--tokenizer=bpe:300")
+    with pytest.raises(UserError, match=f'pip install "{declared}"'):
+        open_dataset(prepared).tokenizer.encode("a")

@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-from nanocope.cli.errors import extra
 from nanocope.data import tokenization
-from nanocope.data.tokenization import BYTE_OF, EOT, Tokenizer
+from nanocope.data.tokenization import BYTE_OF, EOT, Tokenizer, tokenizers_package
 
 UNKNOWN = "<|unknown|>"  # in no vocabulary, so that unknown text is an error, and is not dropped
 
@@ -14,7 +13,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> str:
     if isinstance(tokenizer, tokenization.HuggingFace):
         return tokenizer.spec["json"]
 
-    tokenizers = extra("tokenizers")
+    tokenizers = tokenizers_package()
     special = {} if tokenizer.eot is None else {EOT: tokenizer.eot}
     if isinstance(tokenizer, tokenization.Tiktoken):
         encoding = tokenization.encoding(tokenizer.spec["name"])
@@ -36,7 +35,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> str:
 
 def byte_level(ranks: dict[bytes, int], special: dict[str, int], pattern: str) -> Any:
     """tiktoken joins any two neighbours that make a token, the lowest id first. So each such pair is a merge."""
-    tokenizers, letters = extra("tokenizers"), {byte: letter for letter, byte in BYTE_OF.items()}
+    tokenizers, letters = tokenizers_package(), {byte: letter for letter, byte in BYTE_OF.items()}
     vocab = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}
     pairs = ((token[:cut], token[cut:]) for token in sorted(vocab, key=vocab.__getitem__) for cut in range(len(token)))
     merges = [(left, right) for left, right in pairs if left in vocab and right in vocab]
