@@ -2,10 +2,11 @@
 
 Only a window of recent keys needs counts: before it, every count is capped and the bias is zero. Those far
 keys form a smaller causal attention. When it is long, a CPU hands it to PyTorch's flash kernel, and the two
-parts merge by their log-sum-exp. Backward recomputes each block.
+parts merge by their log-sum-exp. Backward recomputes each block, unless the call was small enough to keep them.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ aten = torch.ops.aten
 class Scores(NamedTuple):
     """A block's M queries against its K keys, and against the W keys of each row's band."""
 
-    scores: Tensor  # (N, G, M, K), masked and with the bias
+    weights: Tensor  # (N, G, M, K), after the softmax
     gate: Tensor  # (N, G, M, W), as are the rest
     whole: Tensor  # the count's whole part,
     fraction: Tensor  # and what is left
@@ -70,11 +71,11 @@ def one_query(
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and four numbers for each query.
+    first_key: Tensor | None, scale: float, reach: int | None, keep: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The output, four numbers for each query, and with `keep`, the tensors of all blocks' Scores if they fit.
 
-    They are its block's window, the distance from which keys went to the flash kernel, and if any did, the
+    The numbers are its block's window, the distance from which keys went to the flash kernel, and if any did, the
     log-sum-exp and the share of the weight that the other keys have.
     """
     x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
@@ -86,8 +87,15 @@ def forward(
     for block in blocks:
         window[..., block.rows] = block.window
 
-    for block in eager_blocks.without_far_keys(x, blocks, far):
-        _attend(x, block, far, out, lse if flash else None)
+    blocks = list(eager_blocks.without_far_keys(x, blocks, far))
+    keep = keep and eager_blocks.fit_to_keep(x, blocks)
+    kept: list[Tensor] = []
+    for block in blocks:
+        scores = _score(x, block, far, x.q[:, :, block.rows].contiguous(), lse if flash else None)
+        out[:, :, block.rows] = product(scores.weights, x.v[:, block.keys])
+        if keep:
+            kept += scores
+        del scores  # so that the next block reuses its memory
 
     if flash:
         far_out, far_lse = aten._scaled_dot_product_flash_attention_for_cpu(
@@ -102,24 +110,13 @@ def forward(
     out = _shaped_like(q, out)
     if first_key is not None:
         out.masked_fill_(_sees_nothing(first_key, k.size(2)), 0)
-    return out, stats.view(*q.shape[:2], 4, -1)
-
-
-def _attend(x: Heads, block: Block, far: int, out: Tensor, lse: Tensor | None) -> None:
-    """Write a block's rows. It is a function of its own so that the next block reuses its memory."""
-    scores = _score(x, block, far, x.q[:, :, block.rows].contiguous()).scores
-    if lse is not None:
-        lse[..., block.rows] = scores.amax(3)
-    weights = _softmax(scores)
-    if lse is not None:
-        lse[..., block.rows].sub_(weights.amax(3).log_())
-    out[:, :, block.rows] = product(weights, x.v[:, block.keys])
+    return out, stats.view(*q.shape[:2], 4, -1), *kept
 
 
 def backward(
     dout: Tensor, out: Tensor, stats: Tensor,
     q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None, needs_dz: bool,
+    first_key: Tensor | None, scale: float, reach: int | None, needs_dz: bool, kept: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
     if first_key is not None:
@@ -135,15 +132,18 @@ def backward(
     dpos_emb = None if pos_emb is None else torch.zeros_like(pos_emb)
     dz = x.q.new_empty(*q.shape[:3], x.cap + 1) if needs_dz else None
     grads = Gradients(x.q.new_empty(x.q.shape), dk, dv, dk_gate, dpos_emb, dz)
+    blocks = list(eager_blocks.without_far_keys(x, blocks, far))
+    n = len(Scores._fields)
+    kept_scores = [Scores(*kept[i * n : (i + 1) * n]) if kept else None for i in range(len(blocks))]
     if far == k.size(2):
-        for block in eager_blocks.without_far_keys(x, blocks, far):
-            _differentiate(x, block, far, dout, None, grads)
+        for block, scores in zip(blocks, kept_scores, strict=True):
+            _differentiate(x, block, far, scores, dout, None, grads)
     else:
         out = out.to(x.q.dtype).reshape(x.q.shape)
         window, _far, lse, near_share = stats.reshape(*x.q.shape[:2], 4, -1).unbind(2)
         near_dout = dout * near_share[..., None]
-        for block in eager_blocks.without_far_keys(x, blocks, far):
-            _differentiate(x, block, far, near_dout, out, grads)
+        for block, scores in zip(blocks, kept_scores, strict=True):
+            _differentiate(x, block, far, scores, near_dout, out, grads)
         lse = lse.masked_fill(window > far, math.inf)  # leaves the kernel no weight in wide blocks
         far_dq, far_dk, far_dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             dout[:, :, far:], x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], out[:, :, far:],
@@ -159,27 +159,32 @@ def backward(
     return dq, dk, dv, None if k_gate is None else _shaped_like(k_gate, dk_gate), dpos_emb, dz
 
 
-def _differentiate(x: Heads, block: Block, far: int, dout: Tensor, out: Tensor | None, grads: Gradients) -> None:
-    """Write a block's rows of dq and dz, and add to the other gradients. `out` is needed beside the flash kernel."""
+def _differentiate(
+    x: Heads, block: Block, far: int, kept: Scores | None, dout: Tensor, out: Tensor | None, grads: Gradients
+) -> None:
+    """Write a block's rows of dq and dz, and add to the other gradients. `out` is needed beside the flash kernel.
+
+    What was kept must not change, since retain_graph reads it again.
+    """
     queries, dout = x.q[:, :, block.rows].contiguous(), dout[:, :, block.rows]
-    scores, gate, whole, fraction, slope = _score(x, block, far, queries)
-    weights = _softmax(scores)
+    weights, gate, whole, fraction, slope = kept or _score(x, block, far, queries, None)
     _add_to_keys(grads.v[:, block.keys], weights, dout)
-    dscores = product(dout, x.v[:, block.keys].mT)
-    if out is None:
-        dscores = aten._softmax_backward_data(dscores, weights, 3, weights.dtype)
-    else:
-        dscores.sub_((dout * out[:, :, block.rows]).sum(3, keepdim=True)).mul_(weights)
+    dscores = product(dout, x.v[:, block.keys].mT).mul_(weights)
+    mean = (dscores if out is None else dout * out[:, :, block.rows]).sum(3, keepdim=True)
+    dscores.addcmul_(weights, mean, value=-1)
     dbias = band(dscores, block.window)
 
     # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
-    dz, upper = _sum_by_index(whole, x.cap + 1, dbias, fraction.mul_(dbias))
+    to_upper = fraction * dbias if kept else fraction.mul_(dbias)
+    dz, upper = dbias.new_zeros(2, *dbias.shape[:3], x.cap + 1)
+    dz.scatter_add_(3, whole, dbias)
+    upper.scatter_add_(3, whole, to_upper)
     upper[..., -1] = 0  # so that nothing, not even a NaN, passes to the next row
     dz.sub_(upper).view(-1)[1:].add_(upper.view(-1)[:-1])
     dz[..., -1] = 0  # that column of z is the constant 0
 
     # A gate is in the count of its own key and of every older one.
-    dgate = slope.mul_(dbias).cumsum_(3)
+    dgate = torch.mul(slope, dbias, out=to_upper).cumsum_(3)
     dlogits = aten.sigmoid_backward.grad_input(dgate, gate, grad_input=dgate)
     if x.k_gate is x.k:
         dbias += dlogits
@@ -211,8 +216,8 @@ def _through_table(dz: Tensor, queries: Tensor, dq: Tensor, table: Tensor, dtabl
         dtable += (dz.mT @ queries).sum(0)
 
 
-def _score(x: Heads, block: Block, far: int, queries: Tensor) -> Scores:
-    """A block's scores. If its window allows, keys from the distance `far` on are left to the flash kernel."""
+def _score(x: Heads, block: Block, far: int, queries: Tensor, lse: Tensor | None) -> Scores:
+    """Also writes the block's rows of `lse`. If its window allows, keys from `far` back go to the flash kernel."""
     scores = logits = _masked_logits(x, block, queries, x.k)
     if x.k_gate is not x.k:
         logits = _masked_logits(x, block.within(block.window), queries, x.k_gate)
@@ -238,7 +243,13 @@ def _score(x: Heads, block: Block, far: int, queries: Tensor) -> Scores:
     near_scores = band(scores, block.window).add_(below)
     slope = torch.gather(slopes, 3, whole, out=below)
     near_scores.addcmul_(fraction, slope)
-    return Scores(scores, gate, whole, fraction, slope)
+
+    if lse is not None:
+        lse[..., block.rows] = scores.amax(3)
+    weights = torch.softmax(scores, 3, out=scores if scores.is_cpu else None)
+    if lse is not None:
+        lse[..., block.rows].sub_(weights.amax(3).log_())
+    return Scores(weights, gate, whole, fraction, slope)
 
 
 def _masked_logits(x: Heads, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
@@ -257,28 +268,9 @@ def _add_from_distance(pairs: Tensor, distance: int, value: float) -> None:
         pairs[..., : K - distance].add_(pairs.new_full((M, K - distance), value).tril_(K - M - distance))
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    """May overwrite the scores."""
-    return torch.softmax(scores, 3, out=scores if scores.is_cpu else None)
-
-
 def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     """total (N, K, D) += scale · weights (N, G, M, K) transposed, times rows (N, G, M, D)."""
     total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)), alpha=scale)
-
-
-def _sum_by_index(index: Tensor, size: int, *values: Tensor) -> list[Tensor]:
-    """For each of `values` (N, G, M, W), its sums (N, G, M, size) over equal indices. Overwrites `index`.
-
-    With sparse gates, long runs of keys add to one entry, and each would wait for the one before. So they take
-    turns among a few copies of the row.
-    """
-    N, G, M, W = index.shape
-    copies = 1 if max(256, 4 * size) > W else 4
-    if copies > 1:
-        index += torch.arange(W, device=index.device) % copies * size
-    sums = [x.new_zeros(N, G, M, copies * size).scatter_add_(3, index, x) for x in values]
-    return sums if copies == 1 else [x.view(N, G, M, copies, size).sum(3) for x in sums]
 
 
 def _as_heads(

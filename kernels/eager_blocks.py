@@ -10,6 +10,7 @@ from torch import Tensor
 FEW_QUERIES = 16  # so many count all their keys, which needs no host sync
 STEP = 32  # of the windows; a CPU does what is left of a row without vector instructions
 FLASH_FROM = 1280  # on fewer far keys, the flash kernel's large tiles waste too much beside the diagonal
+KEEP_BYTES = 100e6  # the most that a call keeps for its backward pass, which then need not compute it again
 
 
 class Heads(NamedTuple):
@@ -82,6 +83,8 @@ def block_rows(x: Heads, keys: int) -> int:
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
     if n_heads <= 6 and keys < x.k.size(1):
         return 192
+    if n_heads <= 12 and keys >= 512 and x.first_key is None:
+        return 96
     return 64 if n_heads <= 64 else 32
 
 
@@ -175,3 +178,12 @@ def without_far_keys(x: Heads, blocks: list[Block], far: int) -> Iterator[Block]
             yield block.within(far)
         else:
             yield from block.split(block_rows(x, Tk))
+
+
+def fit_to_keep(x: Heads, blocks: list[Block]) -> bool:
+    size = x.q.element_size()
+    total = 0
+    for block in blocks:
+        W = block.window if block.window <= block.K - block.M + 1 else block.K  # as in `band`
+        total += block.M * (block.K * size + W * (3 * size + 8))  # the weights; three floats and an index
+    return x.q.size(0) * x.q.size(1) * total <= KEEP_BYTES

@@ -1,6 +1,7 @@
 """Both fast paths as one differentiable op, for autograd, torch.func and torch.compile.
 
-A back end offers `forward`, which returns the output and row statistics of its own, and `backward`.
+A back end offers `forward`, which returns the output and row statistics of its own, and `backward`. The
+eager path may also keep tensors for backward. The gates decide how many, so a compiled call keeps none.
 """
 
 import functools
@@ -39,8 +40,9 @@ def attention(
     if impl == "eager" and q.size(2) == 1 and not needs_grad:
         return eager.one_query(*tensors, first_key, scale, reach)
     if not torch.compiler.is_compiling():
-        out, _ = _Attention.apply(*tensors, first_key, scale, reach, tiles, impl)
-        return out
+        if impl == "eager" and needs_grad and q.is_cpu:  # where memory is plentiful and time is not
+            impl = "keeping"
+        return _Attention.apply(*tensors, first_key, scale, reach, tiles, impl)[0]
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(_NO_TANGENTS)
     return _FORWARD[impl](*tensors, first_key, scale, reach, tiles)[0]
@@ -94,11 +96,14 @@ def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor]
 
     def backward(
         dout: Tensor, out: Tensor, stats: Tensor,
-        q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, *rest: Any,
+        q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
+        first_key: Tensor | None, scale: float, reach: int | None, tiles: str,
+        needs_dz: bool, kept: list[Tensor] | None = None,
     ) -> tuple:  # fmt: skip
         pos_emb = None if pos_emb is None else pos_emb.contiguous()
-        z_extra, first_key, scale, reach, tiles, needs_dz = rest
         backend, options = _backend(impl, tiles)
+        if kept:
+            options = options | {"kept": kept}
         inputs = q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach
         with no_autocast(q.device):
             grads = backend.backward(dout, out, stats, *inputs, needs_dz, **options)
@@ -109,7 +114,7 @@ def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor]
         return empty(q), q.new_empty(B, H, 4, Tq, dtype=torch.promote_types(q.dtype, torch.float32))
 
     def backward_shapes(dout: Tensor, out: Tensor, stats: Tensor, *inputs: Any) -> tuple:
-        q, k, v, k_gate, pos_emb, z_extra, _first_key, _scale, _reach, _tiles, needs_dz = inputs
+        q, k, v, k_gate, pos_emb, z_extra, _first_key, _scale, _reach, _tiles, needs_dz, *_kept = inputs
         dk_gate = q.new_empty(0) if k_gate is None else empty(k_gate)
         dpos_emb = q.new_empty(0) if pos_emb is None else pos_emb.new_empty(pos_emb.shape)
         dz = stats.new_empty(*q.shape[:3], z_extra.size(3)) if needs_dz else q.new_empty(0)
@@ -117,7 +122,8 @@ def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor]
 
     schema = f"({_INPUTS}) -> (Tensor, Tensor)"
     forward_op = _define(f"{impl}_forward", schema, tags, forward, forward_shapes)
-    schema = f"(Tensor dout, Tensor out, Tensor stats, {_INPUTS}, bool needs_dz) -> ({', '.join(['Tensor'] * 6)})"
+    arguments = f"Tensor dout, Tensor out, Tensor stats, {_INPUTS}, bool needs_dz, Tensor[]? kept=None"
+    schema = f"({arguments}) -> ({', '.join(['Tensor'] * 6)})"
     backward_op = _define(f"{impl}_backward", schema, tags, backward, backward_shapes)
     torch.library.register_autograd(
         forward_op,
@@ -127,10 +133,25 @@ def _define_ops(impl: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tensor]
     return forward_op, backward_op
 
 
+def _define_keeping_op() -> Any:
+    """The eager path's forward op, with the kept tensors after its two results."""
+
+    def forward(*inputs: Any) -> list[Tensor]:
+        q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach, _tiles = inputs
+        with no_autocast(q.device):
+            return list(eager.forward(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach, keep=True))
+
+    def shapes(*inputs: Any) -> list[Tensor]:
+        return list(_FORWARD["eager"](*inputs))
+
+    return _define("eager_keeping", f"({_INPUTS}) -> Tensor[]", (), forward, shapes)
+
+
 def _define(name: str, schema: str, tags: tuple[torch.Tag, ...], run: Callable, shapes: Callable) -> Any:
     def one_by_one(info: Any, in_dims: tuple, *inputs: Any) -> tuple[tuple, tuple]:
+        each = _FORWARD["eager"] if op is _FORWARD["keeping"] else op  # what samples keep could not be stacked
         results = [
-            op(*(x if dim is None else x.select(dim, i) for x, dim in zip(inputs, in_dims, strict=True)))
+            each(*(x.select(dim, i) if isinstance(dim, int) else x for x, dim in zip(inputs, in_dims, strict=True)))
             for i in range(info.batch_size)
         ]
         return tuple(torch.stack(parts) for parts in zip(*results, strict=True)), (0,) * len(results[0])
@@ -152,25 +173,30 @@ class _Attention(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-        out, stats = _FORWARD[inputs[-1]](*inputs[:-1])
-        return out.detach(), stats  # autograd would forbid changing a view in place
+    def forward(*inputs: Any) -> tuple[Tensor, ...]:
+        out, *rest = _FORWARD[inputs[-1]](*inputs[:-1])
+        return out.detach(), *rest  # autograd would forbid changing a view in place
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+    def setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
         *tensors, ctx.scale, ctx.reach, ctx.tiles, ctx.impl = inputs
-        ctx.save_for_backward(*output, *tensors)
-        ctx.mark_non_differentiable(output[1])
+        out, stats, *kept = output
+        ctx.save_for_backward(out, stats, *tensors, *kept)
+        ctx.mark_non_differentiable(stats, *kept)
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, _dstats: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if dout is None:
             return (None,) * 11
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-        z_extra, needs_dz = saved[7], wanted[5]
-        inputs = dout, *saved, ctx.scale, ctx.reach, ctx.tiles, needs_dz
-        grads = _Gradients.apply(*inputs, ctx.impl) if torch.is_grad_enabled() else _BACKWARD[ctx.impl](*inputs)
+        out, stats, q, k, v, k_gate, pos_emb, z_extra, first_key, *kept = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
+        needs_dz = wanted[5]
+        inputs = dout, out, stats, q, k, v, k_gate, pos_emb, z_extra, first_key, ctx.scale, ctx.reach, ctx.tiles
+        if torch.is_grad_enabled():
+            grads = _Gradients.apply(*inputs, needs_dz, ctx.impl)
+        else:
+            grads = _BACKWARD[ctx.impl](*inputs, needs_dz, kept or None)
         dz = grads[5].sum_to_size(z_extra.shape) if needs_dz else None
         return *(grads[i] if wanted[i] else None for i in range(5)), dz, None, None, None, None, None
 
@@ -205,3 +231,4 @@ _FORWARD["triton"], _BACKWARD["triton"] = _define_ops("triton", (), empty_heads)
 _FORWARD["eager"], _BACKWARD["eager"] = _define_ops(
     "eager", (torch.Tag.cudagraph_unsafe,), lambda x: x.new_empty(x.shape)
 )
+_FORWARD["keeping"], _BACKWARD["keeping"] = _define_keeping_op(), _BACKWARD["eager"]

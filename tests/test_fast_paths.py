@@ -2,10 +2,12 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 from test_attention import BOUNDS, GATES, attention, both_passes, check, draw, error, random_case, rounded
+from torch.utils.checkpoint import checkpoint
 
 from nanocope.analysis.measure import peak_mb
 from nanocope.cope import cope_attention
@@ -45,6 +47,8 @@ def test_any_block_size_gives_the_same_function(monkeypatch, seed):
     monkeypatch.setattr(eager_blocks, "STEP", rng.choice([1, 8]))
     monkeypatch.setattr(eager_blocks, "block_rows", lambda *_: rows)
     x, masks = random_case(seed, longest=120)
+    check_in_float64(x, **masks)
+    monkeypatch.setattr(eager_blocks, "KEEP_BYTES", 0)
     check_in_float64(x, **masks)
 
 
@@ -139,7 +143,8 @@ def peak(x):
 
 
 @pytest.mark.parametrize("gates", ["typical", "shut"])
-def test_no_tensor_grows_with_the_square_of_the_length(gates):
+def test_no_tensor_grows_with_the_square_of_the_length(monkeypatch, gates):
+    monkeypatch.setattr(eager_blocks, "KEEP_BYTES", 0)
     short, long = (peak(draw(T, D=16, logits=GATES[gates])) for T in (2048, 4096))
     assert 0 < long < min(2.5 * short, 4096**2 * 4 / 1e6 / 2)
 
@@ -147,3 +152,42 @@ def test_no_tensor_grows_with_the_square_of_the_length(gates):
 def test_grouped_queries_do_not_repeat_the_keys():
     x = draw(2, 4096, D=128, H=8, H_kv=1)
     assert peak(x) < 8 * x["k"].nbytes / 1e6
+
+
+def kept_bytes(x):
+    """What the graph holds beyond the output, the row statistics and the inputs."""
+    out = cope_attention(**{name: t.requires_grad_() for name, t in x.items()}, impl="eager")
+    return sum(t.untyped_storage().nbytes() for t in out.grad_fn.saved_tensors[9:])
+
+
+@pytest.mark.parametrize("gates", ["typical", "shut"])
+@pytest.mark.parametrize("T, dtype", [(300, torch.float64), (300, torch.bfloat16), (1500, torch.float32)], ids=str)
+def test_a_call_keeps_its_blocks_up_to_the_bound_and_no_further(monkeypatch, gates, T, dtype):
+    x = {name: t.to(dtype) for name, t in draw(T, D=16, npos=5, H=2, H_kv=1, logits=GATES[gates]).items()}
+    size = kept_bytes(x)
+    monkeypatch.setattr(eager_blocks, "KEEP_BYTES", size)
+    assert kept_bytes(x) == size > 0
+    monkeypatch.setattr(eager_blocks, "KEEP_BYTES", size - 1)
+    assert kept_bytes(x) == 0
+
+
+@pytest.mark.parametrize("T", [200, 1500])
+def test_kept_blocks_are_not_computed_again_and_give_the_same_bits_every_time(monkeypatch, T):
+    x = [t.requires_grad_() for t in draw(T, D=16, npos=5).values()]
+    loss = cope_attention(*x, impl="eager").square().sum()
+    monkeypatch.setattr(eager_blocks, "KEEP_BYTES", 0)
+    recomputed = torch.autograd.grad(cope_attention(*x, impl="eager").square().sum(), x)
+    monkeypatch.delattr(eager, "gates")
+    for _ in range(2):
+        assert all(map(torch.equal, torch.autograd.grad(loss, x, retain_graph=True), recomputed))
+
+
+def test_activation_checkpointing_drops_what_was_kept():
+    x = [t.requires_grad_() for t in draw(512, D=16, logits=GATES["shut"]).values()]
+
+    def layers(call):
+        return lambda: sum(call(*x).sum() for _ in range(8)).backward()
+
+    checkpointed = partial(checkpoint, cope_attention, use_reentrant=False)
+    plain, dropped = (peak_mb(layers(call), torch.device("cpu")) for call in (cope_attention, checkpointed))
+    assert dropped < plain / 4

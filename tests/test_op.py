@@ -111,6 +111,17 @@ def test_a_jacobian_by_rows():
     assert error(torch.func.jacrev(lambda q: cope_attention(q, k, v, pos_emb))(q), ref) < 1e-5
 
 
+def test_a_batch_of_output_gradients():
+    q, k, v, pos_emb = draw(70, D=8, npos=5).values()
+    douts = torch.randn(3, *q.requires_grad_().shape)
+
+    def gradients(impl):
+        out = cope_attention(q, k, v, pos_emb, impl=impl)
+        return torch.vmap(lambda dout: torch.autograd.grad(out, q, dout, retain_graph=True)[0])(douts)
+
+    assert error(gradients("eager"), gradients("reference")) < 1e-5
+
+
 def test_derivatives_that_only_the_reference_has_say_so(impl, device):
     q, k, v, pos_emb = on(device, draw(5, D=16))
 
