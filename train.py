@@ -255,7 +255,8 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
     facts = announce(state, start.notes, compiles(cfg, rt), rt)
 
     # Nothing to train: evaluate, and write nothing.
-    if cfg.eval_only or (start.resumed_from and state.step >= cfg.max_iters):
+    is_complete = start.resumed_from and state.step >= cfg.max_iters and not state.owes_evaluation
+    if cfg.eval_only or is_complete:
         evaluation = evaluate(state, data, cfg, rt)
         rt.say(f"step {state.step}: val loss {evaluation['val_loss']:.4f}")
         report_task(model, data, evaluation, rt)
@@ -264,12 +265,13 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
         return
 
     with recording(state, data, start, facts, rt) as recorder:
-        # A new run's starting point
+        # A new run's starting point, or the step at which an evaluation failed
         evaluation = {}
-        if not start.resumed_from:
+        if not start.resumed_from or state.owes_evaluation:
             evaluation = evaluate(state, data, cfg, rt)
             recorder.log({}, evaluation)
-            if cfg.max_iters == 0:
+            if cfg.max_iters == 0 or state.owes_evaluation:
+                state.owes_evaluation = False
                 recorder.save(evaluation)
 
         # The loop. A signal ends it between two steps.
@@ -289,6 +291,7 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
                         evaluation = evaluate(state, data, cfg, rt)
                     recorder.log(figures if is_logged else {}, evaluation)
                 except (OSError, RuntimeError, MemoryError):
+                    state.owes_evaluation = is_evaluated and not evaluation
                     recorder.save(evaluation)
                     raise
 

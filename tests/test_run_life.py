@@ -1,4 +1,4 @@
-"""Do to a tiny run what people do, in random order. LIVES=200 runs the long version."""
+"""Do to a tiny run what people do, in random order. LIVES=100 runs the long version."""
 
 import contextlib
 import io

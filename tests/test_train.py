@@ -167,6 +167,18 @@ def test_a_failure_after_the_update_still_saves_it(fit, monkeypatch, target, err
     assert load(out)["iter_num"] == 7
 
 
+@pytest.mark.parametrize("max_iters", [4, 6])
+def test_a_failed_evaluation_is_made_up_for_on_resuming(fit, monkeypatch, max_iters):
+    whole, out = fit("whole", max_iters=max_iters, eval_interval=2), fit(max_iters=2, eval_interval=2)
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="out of memory"):
+        patch.setattr("nanocope.train.validate", Mock(side_effect=MemoryError))
+        resume(out, max_iters=max_iters)
+    for _ in range(2):
+        resume(out)
+        assert curve(out, "val_loss") == curve(whole, "val_loss")
+        assert load(out, "best.pt")["iter_num"] == load(whole, "best.pt")["iter_num"] == max_iters
+
+
 @pytest.mark.parametrize("other_data", [False, True])
 def test_a_lost_terminal_costs_neither_the_step_nor_the_best_weights(fit, tmp_path, monkeypatch, other_data):
     out, step = fit(max_iters=2), train.train_step

@@ -25,6 +25,7 @@ class RunState:
     step: int = 0  # updates made
     windows: int = 0  # windows or examples drawn
     best_val_loss: float = math.inf
+    owes_evaluation: bool = False  # this step's evaluation failed
     log_size: int = 0  # bytes of log.jsonl at the last save
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -51,6 +52,7 @@ class RunState:
             "scaler": self.scaler.state_dict(),
             "windows": self.windows,
             "best_val_loss": self.best_val_loss,
+            "owes_evaluation": self.owes_evaluation,
             "log_size": self.log_size,
             "id": self.id,
         }
@@ -59,6 +61,7 @@ class RunState:
         """Go on from a checkpoint whose weights the model already has. Returns what the user should be told."""
         before = saved["config"]
         self.step, self.log_size = saved["iter_num"], saved["log_size"]
+        self.owes_evaluation = saved.get("owes_evaluation", False)
         if self.config["from_step"] is None:  # going back takes a new id, as wandb ignores steps that a run has had
             self.id = saved["id"]
         self.windows = saved.get("windows", self.step * before["gradient_accumulation_steps"] * before["batch_size"])
