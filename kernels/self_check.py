@@ -50,10 +50,15 @@ def isolated(device: torch.device, work: Callable[[], _Result]) -> _Result:
 def fault(variant: Variant, tiles: Any = None) -> str | None:
     """What is wrong with the kernels, if anything, with these tiles or the default ones."""
     try:
+        from nanocope.kernels.triton_launch import RAMP_ROWS
+
         found = isolated(variant.device, lambda: errors(variant, tiles))
     except Exception as failure:  # the compiler's errors share no narrower class
         return f"the Triton kernels failed with {type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
-    return judge(variant, found)
+    if problem := judge(variant, found):
+        return problem
+    # A short call drops the rows that it cannot reach, and a table that small has a backward kernel of its own.
+    return fault(variant._replace(npos=RAMP_ROWS), tiles) if variant.npos > RAMP_ROWS else None
 
 
 def judge(variant: Variant, found: dict[str, float]) -> str | None:

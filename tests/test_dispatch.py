@@ -84,6 +84,11 @@ def test_any_wrong_gradient_is_found_and_named(kernels, launcher, monkeypatch, i
     assert choice.name == "eager" and choice.fault.endswith(f" in {self_check.RESULTS[index + 1]}")
 
 
+def test_a_large_table_is_also_checked_as_a_short_call_cuts_it(kernels, launcher, monkeypatch):
+    spoil(monkeypatch, launcher, 4, 1.1, when=lambda inputs, tiles: len(inputs[4]) <= launcher.RAMP_ROWS)
+    assert "dpos_emb" in dispatch.choose("auto", SMALL._replace(dtype=torch.bfloat16, npos=512)).fault
+
+
 @pytest.mark.parametrize("flag, position", [("first_key", 6), ("reach", 8), ("z_extra", 5), ("gate_keys", 3)])
 def test_a_kernel_that_ignores_an_argument_is_found(kernels, launcher, monkeypatch, flag, position):
     def forward(*inputs, tiles=None):
