@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -40,12 +41,17 @@ def attention(
     if impl == "eager" and q.size(2) == 1 and not needs_grad:
         return eager.one_query(*tensors, first_key, scale, reach)
     if not torch.compiler.is_compiling():
-        if impl == "eager" and needs_grad and q.is_cpu:  # where memory is plentiful and time is not
+        if impl == "eager" and needs_grad and _has_memory_to_spare(q):
             impl = "keeping"
         return _Attention.apply(*tensors, first_key, scale, reach, tiles, impl)[0]
     if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(_NO_TANGENTS)
     return _FORWARD[impl](*tensors, first_key, scale, reach, tiles)[0]
+
+
+def _has_memory_to_spare(q: Tensor) -> bool:
+    """A CPU has, unless ranks share it. A window split to save memory would be kept, since each part is small."""
+    return q.is_cpu and not (dist.is_available() and dist.is_initialized())
 
 
 def readable_rows(table: Tensor, dim: int, Tk: int) -> Tensor:

@@ -182,6 +182,16 @@ def test_kept_blocks_are_not_computed_again_and_give_the_same_bits_every_time(mo
         assert all(map(torch.equal, torch.autograd.grad(loss, x, retain_graph=True), recomputed))
 
 
+def test_a_rank_keeps_nothing_so_that_splitting_a_window_saves_memory(tmp_path):
+    x = draw(300, D=16)
+    assert kept_bytes(x) > 0
+    torch.distributed.init_process_group("gloo", init_method=(tmp_path / "group").as_uri(), rank=0, world_size=1)
+    try:
+        assert kept_bytes(x) == 0
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_activation_checkpointing_drops_what_was_kept():
     x = [t.requires_grad_() for t in draw(512, D=16, logits=GATES["shut"]).values()]
 
