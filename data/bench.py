@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import median
 from typing import Any, Literal
 
 if __name__ == "__main__":
@@ -35,9 +36,11 @@ class _Config:
     measure: list[Literal["speed", "memory", "loader"]] = field(default_factory=list)  # all three if empty
     megabytes: int = 1000  # of the large files; the small ones have a tenth. It takes five times this on disk
     tokenizer: str = "byte"  # for memory; speed is measured with gpt2
+    repeats: int = 5  # of each timing; the median is reported
 
     def __post_init__(self) -> None:
         require(self.megabytes >= 10, f"megabytes must be at least 10, not {self.megabytes}")
+        require(self.repeats >= 1, f"repeats must be at least 1, not {self.repeats}")
 
 
 def _write(path: Path, megabytes: int) -> None:
@@ -101,13 +104,19 @@ def _alone(function: Callable[..., Any], *args: object) -> Any:
     return result
 
 
-def _speed(folder: Path, megabytes: int) -> None:
+def _speed(folder: Path, megabytes: int, repeats: int) -> None:
     for suffix in ".txt", ".jsonl", ".csv":
         _alone(_write, folder / f"a{suffix}", megabytes)
     for suffix, size in (".txt", _STRETCH), (".jsonl", _RECORD), (".csv", _RECORD):
-        ours = megabytes / _alone(_prepare, folder / f"a{suffix}", "gpt2")[0]
-        theirs = megabytes / _alone(_tiktoken, folder / "a.txt", size)
-        print(f"speed, {suffix}: {ours:.1f} MB/s, tiktoken's batches {theirs:.1f}: {ours / theirs:.2f} x")
+        ours, theirs = [], []
+        for _ in range(repeats):  # in turns, so that a busy spell slows both
+            ours.append(megabytes / _alone(_prepare, folder / f"a{suffix}", "gpt2")[0])
+            theirs.append(megabytes / _alone(_tiktoken, folder / "a.txt", size))
+        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+        print(
+            f"speed, {suffix}: {median(ours):.1f} MB/s, tiktoken's batches {median(theirs):.1f}: "
+            f"{median(ratios):.2f} x ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
 
 
 def _memory(folder: Path, megabytes: int, tokenizer: str) -> None:
@@ -137,7 +146,7 @@ def main(argv: list[str]) -> None:
     print(f"{cores()} cores")
     with tempfile.TemporaryDirectory() as name:
         if "speed" in measure:
-            _speed(Path(name), small)
+            _speed(Path(name), small, config.repeats)
         if "memory" in measure:
             _memory(Path(name), small, config.tokenizer)
         if "loader" in measure:
