@@ -186,13 +186,15 @@ class Life:
         latest, lines = load(self.out), log(self.out)
         assert [line["step"] for line in lines] == list(range(len(lines))) and len(lines) > latest["iter_num"]
 
-        # Every rate, and the validation losses since the way of measuring them last changed
-        measure, losses, peak = None, [], None
+        # Every rate, and the validation losses on the present data since the windows on that data last changed
+        windows_on, losses_on = {}, {}
         for line in lines:
             if "run" in line:
-                config = line["run"]["config"]
-                new = line["run"]["data"], config["block_size"], config["batch_size"] * config["eval_iters"]
-                measure, losses, peak = new, losses if new == measure else [], config["learning_rate"]
+                config, data = line["run"]["config"], line["run"]["data"]
+                windows = config["block_size"], config["batch_size"] * config["eval_iters"]
+                if windows != windows_on.get(data):
+                    windows_on[data], losses_on[data] = windows, []
+                losses, peak = losses_on[data], config["learning_rate"]
             if line["step"] and line not in lines_before:
                 assert 0 < line["lr"] <= peak or (line["lr"] == 0 and "lr_decay_iters" in self.said), line
             if line["step"] and "val_loss" in line:

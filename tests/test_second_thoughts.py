@@ -70,14 +70,41 @@ def test_other_data_is_noticed_and_the_best_loss_starts_anew(fit, tmp_path, caps
     hard = prepare(tmp_path / "hard", TEXT, "byte")
     out = fit(dataset=easy, max_iters=20)
     resume(out, max_iters=21, dataset=shutil.copytree(easy, tmp_path / "copy"))
-    assert "anew" not in capsys.readouterr().out
+    assert "does not count" not in capsys.readouterr().out
     if by != "flag":
         shutil.copytree(hard, tmp_path / "copy", dirs_exist_ok=True)
     resume(out, max_iters=22, **(dict(dataset=hard) if by == "flag" else {}))
-    assert "best validation loss starts anew" in capsys.readouterr().out
+    assert "best validation loss on that does not count" in capsys.readouterr().out
     (_, old_loss), (_, new_loss) = curve(out, "val_loss")[-2:]
     assert load(out, "best.pt")["iter_num"] == 22 and load(out)["best_val_loss"] == new_loss > old_loss
-    assert load(out, "best-2.pt")["iter_num"] == 21
+    assert load(out, "earlier-best-2.pt")["iter_num"] == 21
+
+
+@pytest.mark.parametrize("by", ["flag", "going back", "the run that was undone"])
+def test_back_on_earlier_data_its_best_weights_count_again(fit, tmp_path, by):
+    first, other = (prepare(tmp_path / name, name * 4000, "byte") for name in ("ab", "cd"))
+    out = fit(dataset=first, max_iters=4, keep_interval=2)
+    best_loss = load(out)["best_val_loss"]
+    resume(out, max_iters=5, dataset=other)
+
+    harmful = dict(learning_rate=50, min_lr=50)
+    if by != "flag":
+        resume(out, from_step=2, max_iters=3, **harmful)
+    if by != "going back":
+        out = out if by == "flag" else out / "undone-2"
+        resume(out, max_iters=6, dataset=first, **harmful)
+    assert load(out, "best.pt")["iter_num"] == 4
+    assert load(out)["best_val_loss"] == best_loss < curve(out, "val_loss")[-1][1]
+    assert [load(out, path.name)["iter_num"] for path in out.glob("earlier-best-*")] == [5]
+
+
+def test_an_overwritten_runs_earlier_best_goes_with_it(fit, tmp_path):
+    first, other = (prepare(tmp_path / name, name * 4000, "byte") for name in ("ab", "cd"))
+    out = fit(dataset=first, max_iters=2)
+    resume(out, max_iters=3, dataset=other)
+    assert "earlier-best-2.pt" in files(out)
+    fit(max_iters=1, overwrite=True)
+    assert files(out).keys() == {"ckpt.pt", "best.pt", "log.jsonl"}
 
 
 def test_the_best_loss_is_measured_anew_on_other_windows(fit):

@@ -73,7 +73,7 @@ def recording(
     out_dir = Path(state.config["out_dir"])
     with claim(out_dir, start.stamp), closing(RunFolder(out_dir, state, start.resumed_from)) as folder:
         if start.resumed_from:
-            state.best_val_loss = loss_of_best(folder.best, state, data, rt)
+            folder.find_best(lambda path: loss_of_best(path, state, data, rt))
         peak = logs.peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
         speed_limit = peak and rt.world * peak / logs.flops_per_token(state.model)
         log = logs.Log(folder.log_path, state.log_size, state.step, state.config, facts, speed_limit)
@@ -82,7 +82,7 @@ def recording(
 
 
 def loss_of_best(path: Path, state: RunState, data: Mixture | Task, rt: Runtime) -> float:
-    """Measure best.pt anew, since a resumed run may evaluate on other windows. One of other data does not count."""
+    """Measure it anew, since a resumed run may evaluate on other windows. One of other data does not count."""
     try:
         saved = checkpoint.load(path)
     except UserError:  # there is none, or it is damaged

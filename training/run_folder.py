@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -27,9 +27,14 @@ def kept_states(out_dir: Path) -> dict[int, Path]:
     return dict(sorted((int(match[1]), out_dir / match[0]) for match in matches if match))
 
 
+def earlier_bests(out_dir: Path) -> list[Path]:
+    """What was best.pt on each of the data that the run has left."""
+    return sorted(out_dir.glob("earlier-best-*.pt"))
+
+
 def checkpoints(out_dir: Path) -> list[Path]:
     """The files that a new run in this folder would replace."""
-    paths = out_dir / "ckpt.pt", out_dir / "best.pt", *kept_states(out_dir).values()
+    paths = out_dir / "ckpt.pt", out_dir / "best.pt", *kept_states(out_dir).values(), *earlier_bests(out_dir)
     return [path for path in paths if path.exists()]
 
 
@@ -70,6 +75,7 @@ class RunFolder:
     def __init__(self, out_dir: Path, state: RunState, resumed_from: Path | None) -> None:
         self.out_dir, self.state, self.has_saved = out_dir, state, False
         self.latest, self.best, self.log = out_dir / "ckpt.pt", out_dir / "best.pt", out_dir / "log.jsonl"
+        self.best_so_far: Path | None = None  # the file that state.best_val_loss belongs to
         # An overwritten run stays whole until the first new save. Meanwhile the new log has a name of its own.
         self.new_log = out_dir / f"log-{state.id}.jsonl"
         if resumed_from is None and checkpoints(out_dir):
@@ -83,6 +89,14 @@ class RunFolder:
     def log_path(self) -> Path:
         return self.new_log if self.new_log.exists() else self.log
 
+    def find_best(self, loss_of: Callable[[Path], float]) -> None:
+        """It is best.pt, unless the run is back on earlier data. A file that does not count has an infinite loss."""
+        for path in self.best, *earlier_bests(self.out_dir):
+            self.state.best_val_loss = loss_of(path)
+            if self.state.best_val_loss < math.inf:
+                self.best_so_far = path
+                return
+
     def save(self, val_loss: float | None) -> None:
         """ckpt.pt comes last, so that a resumed run makes again whatever a kill has cut short."""
         state = self.state
@@ -93,13 +107,11 @@ class RunFolder:
             checkpoint.save(self.latest, state.whole())
         if self.new_log.exists():
             self.replace_old_run()
-        if self.best.exists() and state.best_val_loss == math.inf:
-            aside = self.best.rename(unused(self.best))
-            with contextlib.suppress(OSError):  # a lost terminal may be the reason for this save
-                print(f"The earlier best.pt does not count on this data, and is now {aside}")
+        if self.best_so_far != self.best:
+            self.exchange_best()
         if val_loss is not None and is_best:
             checkpoint.save(self.best, state.weights_only())
-            state.best_val_loss = val_loss
+            state.best_val_loss, self.best_so_far = val_loss, self.best
         if state.is_kept:
             checkpoint.save(kept_path(self.out_dir, state.step), state.whole())
         checkpoint.save(self.latest, state.whole())
@@ -107,6 +119,19 @@ class RunFolder:
     def close(self) -> None:
         if not self.has_saved:
             self.new_log.unlink(missing_ok=True)
+
+    def exchange_best(self) -> None:
+        """A best.pt that does not count on this data makes way, and the one that does comes back."""
+        moves = []
+        if self.best.exists():
+            aside = self.best.rename(unused(self.out_dir / "earlier-best.pt"))
+            moves.append(f"The earlier best.pt does not count on this data, and is now {aside}")
+        if self.best_so_far:
+            moves.append(f"{self.best_so_far} was the best on this data, and is best.pt again")
+            self.best_so_far = self.best_so_far.rename(self.best)
+        with contextlib.suppress(OSError):  # a lost terminal may be the reason for this save
+            for move in moves:
+                print(move)
 
     def replace_old_run(self) -> None:
         """Once ckpt.pt is the new run's, the rest of the old one goes. Renaming the log marks that as done."""
@@ -125,7 +150,7 @@ class RunFolder:
             return
         aside = unused(self.out_dir / "undone")
         aside.mkdir()
-        for path in self.log, self.best, self.latest:
+        for path in self.log, self.best, self.latest, *earlier_bests(self.out_dir):
             if path.exists():
                 shutil.copy(path, aside)
         for path in later:

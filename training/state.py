@@ -76,7 +76,7 @@ class RunState:
             self.scaler.load_state_dict(saved["scaler"])
 
         if not self.has_data_of(saved):
-            return ["The data is not what this run had before, so its best validation loss starts anew."]
+            return ["The data is not what this run had last, so its best validation loss on that does not count."]
         if self.config["seed"] != before["seed"] or self.config["block_size"] != before["block_size"]:
             return ["A new seed or block_size shuffles the data anew, so some that was seen may come again."]
         return []
