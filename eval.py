@@ -15,9 +15,9 @@ from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data.loader import Tokens
 from nanocope.data.mixture import Mixture
-from nanocope.data.tasks import Task, saved_options
 from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT
+from nanocope.tasks.synthetic import Task, saved_options
 from nanocope.training import loading
 from nanocope.training.feeding import fingerprint, open_data
 from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory

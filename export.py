@@ -17,10 +17,10 @@ from nanocope.cli.errors import UserError, extra, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data import hub
 from nanocope.data.tokenization import Tokenizer, from_spec, tokenizers_package
+from nanocope.hf.pretrained import first_names
+from nanocope.hf.tokenizer_json import tokenizer_json
 from nanocope.model import GPT
 from nanocope.training import loading
-from nanocope.training.pretrained import first_names
-from nanocope.training.tokenizer_json import tokenizer_json
 
 __all__: list[str] = []
 

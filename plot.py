@@ -12,9 +12,9 @@ from nanocope.analysis.curves import read_curves
 from nanocope.analysis.figures import draw_curves, draw_heads
 from nanocope.cli.errors import require, run
 from nanocope.configurator import PathText, configure
-from nanocope.data.tasks import TASKS, saved_options
 from nanocope.data.tokenization import Tokenizer, from_spec
 from nanocope.sample import read_prompt
+from nanocope.tasks.synthetic import TASKS, saved_options
 from nanocope.training import loading
 
 HEADS_DRAWN = 8  # in a picture; the page and the summary have them all

@@ -13,8 +13,9 @@ from nanocope.cli import checks
 from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import configure
 from nanocope.data.tokenization import Tokenizer, from_spec
+from nanocope.hf import pretrained
 from nanocope.model import GPT
-from nanocope.training import loading, pretrained
+from nanocope.training import loading
 from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
 
 __all__ = ["load", "complete"]

@@ -26,8 +26,8 @@ from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data.loader import stable_hash
 from nanocope.data.mixture import Mixture
-from nanocope.data.tasks import Task, TaskOptions
 from nanocope.model import GPT, ModelOptions
+from nanocope.tasks.synthetic import Task, TaskOptions
 from nanocope.training import demo
 from nanocope.training.feeding import fingerprint, first_window, open_data
 from nanocope.training.muon import Muon

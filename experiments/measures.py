@@ -5,9 +5,9 @@ from typing import Any
 
 from nanocope.analysis import contexts, probe
 from nanocope.data.loader import open_dataset
-from nanocope.data.tasks import TASKS, saved_options
 from nanocope.experiments.grid import CONTEXTS, View
 from nanocope.model import GPT, GPTConfig
+from nanocope.tasks.synthetic import TASKS, saved_options
 from nanocope.training import loading
 from nanocope.training.backend import attention_backend
 from nanocope.training.runtime import Runtime

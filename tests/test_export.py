@@ -13,7 +13,7 @@ from nanocope import export, sample
 from nanocope.cli.errors import UserError
 from nanocope.data import tokenization
 from nanocope.data.tokenization import Words, characters, from_json, named, same_tokenizer
-from nanocope.training.tokenizer_json import tokenizer_json
+from nanocope.hf.tokenizer_json import tokenizer_json
 
 BYTES = named("byte")
 

@@ -8,10 +8,18 @@ from support import ROOT, python
 
 from nanocope.__main__ import SCRIPTS
 
-LAYERS = [["cli"], ["configurator"], ["kernels"], ["cope"], ["model", "data"], ["training", "analysis"]]
+LAYERS = [
+    ["cli"],
+    ["configurator"],
+    ["kernels"],
+    ["cope"],
+    ["model", "data"],
+    ["tasks"],
+    ["training", "analysis", "hf"],
+]
 SOURCES = [
     path
-    for folder in (".", "analysis", "cli", "data", "experiments", "kernels", "training")
+    for folder in (".", "analysis", "cli", "data", "experiments", "hf", "kernels", "tasks", "training")
     for path in (ROOT / folder).glob("*.py")
 ]
 

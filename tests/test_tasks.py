@@ -9,7 +9,7 @@ from support import TEXT, curve, flags, prepare
 
 from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.data.tasks import TASKS, TaskOptions
+from nanocope.tasks.synthetic import TASKS, TaskOptions
 
 
 def flipflop(seen):

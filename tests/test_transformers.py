@@ -14,7 +14,7 @@ from test_docs import blocks
 
 from nanocope import export, sample
 from nanocope.data.tokenization import characters, from_json, named
-from nanocope.training.tokenizer_json import tokenizer_json
+from nanocope.hf.tokenizer_json import tokenizer_json
 
 pytestmark = pytest.mark.heavy
 SENTENCE = "The quick brown fox jumps over the lazy dog, and then it runs back into the forest."

@@ -7,8 +7,8 @@ import numpy as np
 
 from nanocope.cli.errors import require
 from nanocope.data.mixture import Mixture, open_mixture
-from nanocope.data.tasks import TASKS, Task, TaskOptions
 from nanocope.data.tokenization import require_same_tokenizer
+from nanocope.tasks.synthetic import TASKS, Task, TaskOptions
 
 
 def open_data(options: TaskOptions, dataset: str, saved: dict[str, Any]) -> Mixture | Task:

@@ -8,10 +8,11 @@ import torch
 
 from nanocope.cli.errors import UserError, require
 from nanocope.configurator import PathText
-from nanocope.data.tasks import TASKS, saved_options
 from nanocope.data.tokenization import Tokenizer
+from nanocope.hf import nanogpt, pretrained
 from nanocope.model import GPT, GPTConfig, ModelOptions
-from nanocope.training import checkpoint, nanogpt, pretrained
+from nanocope.tasks.synthetic import TASKS, saved_options
+from nanocope.training import checkpoint
 from nanocope.training.backend import require_possible
 
 OTHER_CODE = "use the code that saved it"

@@ -11,7 +11,7 @@ import torch
 
 from nanocope.cli.errors import UserError
 from nanocope.data.mixture import Mixture
-from nanocope.data.tasks import Task
+from nanocope.tasks.synthetic import Task
 from nanocope.training import checkpoint, logs
 from nanocope.training.backend import attention_backend
 from nanocope.training.run_folder import RunFolder, claim

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from nanocope.data.loader import Tokens
 from nanocope.data.mixture import Mixture
-from nanocope.data.tasks import Task
 from nanocope.kernels.loss import CPU_LOGITS, GPU_LOGITS
 from nanocope.model import GPT
+from nanocope.tasks.synthetic import Task
 from nanocope.training.runtime import Runtime
 
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of -1 is not scored

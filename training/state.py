@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from nanocope.cli.errors import require
 from nanocope.data.mixture import Mixture
-from nanocope.data.tasks import Task
 from nanocope.model import GPT, GPTConfig, ModelOptions
+from nanocope.tasks.synthetic import Task
 
 
 @dataclass

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from nanocope.cli.errors import require
+from nanocope.hf.pretrained import first_names
 from nanocope.model import GPT, GPTConfig, KVCache
-from nanocope.training.pretrained import first_names
 
 NOT_IMPLEMENTED = "inputs_embeds", "position_ids", "output_attentions", "output_hidden_states"
 

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from nanocope.cli.errors import UserError, extra, require
 from nanocope.data import hub
 from nanocope.data.tokenization import Tokenizer, from_spec, named
+from nanocope.hf import families
 from nanocope.model import GPT, GPTConfig
-from nanocope.training import checkpoint, families
+from nanocope.training import checkpoint
 
 GPT2_NAMES = "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
 MODEL_TYPES = "gpt2", *families.LLAMA_STYLE, "nanocope"

@@ -6,7 +6,7 @@ from typing import Any
 from nanocope.cli.errors import require
 from nanocope.data.loader import describe, shard_paths
 from nanocope.data.tokenization import named
-from nanocope.training import pretrained
+from nanocope.hf import pretrained
 
 MODEL_ARGS = {"n_layer", "n_head", "n_embd", "block_size", "bias", "vocab_size", "dropout"}
 GPT2_SIZES = 50257, 50304  # nanoGPT pads the vocabulary of a new model

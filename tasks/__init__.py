@@ -1,0 +1,1 @@
+"""Synthetic tasks that test what a position encoding can do."""
