@@ -1,71 +1,15 @@
-"""The paper's tasks and two more, generated on the fly. An example is a function of its split, seed and number."""
+"""The paper's tasks and three more. Each writes its examples on the fly."""
 
 import random
 import re
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
-
-import numpy as np
 
 from nanocope.cli.errors import require
 from nanocope.data.loader import Tokens, open_dataset
-from nanocope.data.tokenization import Tokenizer, Words
-
-Example = list[tuple[str, bool]]  # each word, and whether it is scored
-
-
-@dataclass(kw_only=True)
-class TaskOptions:
-    task: str = ""  # in place of text: flipflop, selective_copy, counting, word_count, recall or argument
-    task_size: int = 64  # for each of those: tokens, letters, operations, sentences, assignments, arguments
-    task_ramp: int = 0  # training examples grow to their full size over this many steps
-    task_variables: int = 1  # counting: variables, 1 to 5
-    task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
-
-
-def saved_options(config: dict[str, Any]) -> TaskOptions:
-    """From a checkpoint's config, which may lack some or all of them."""
-    return TaskOptions(**{option.name: config[option.name] for option in fields(TaskOptions) if option.name in config})
-
-
-class Task(ABC):
-    """Subclasses name their words and splits, and write one example."""
-
-    options: TaskOptions
-    words: list[str]
-    splits: dict[str, Any]  # the first is the training distribution
-    longest: int  # tokens in an example of any split
-    smallest = 8  # the size that a ramp starts from
-
-    @abstractmethod
-    def example(self, rng: random.Random, split: str, size: int) -> Example: ...
-
-    @property
-    def longest_trained(self) -> int:
-        """The most tokens in a training example. A task whose other splits are longer says so here."""
-        return self.longest
-
-    @property
-    def tokenizer(self) -> Tokenizer:
-        return Words(" ".join(self.words))
-
-    def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets (B, T), with -1 where nothing is scored. "train" and "val" are like "id"."""
-        size = max(min(self.smallest, self.options.task_size), int(self.options.task_size * grown))
-        examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]
-        ids = {word: i for i, word in enumerate(self.words)}
-        x = np.zeros((len(examples), max(map(len, examples))), np.int64)
-        y = np.full_like(x, -1)
-        for row, example in enumerate(examples):
-            x[row, : len(example)] = [ids[word] for word, _ in example]
-            y[row, : len(example)] = [ids[word] if scored else -1 for word, scored in example]
-        return x[:, :-1], y[:, 1:]
-
-    def setting(self, split: str) -> Any:
-        return self.splits.get(split, self.splits["id"])
+from nanocope.tasks.task import Example, Task, TaskOptions
 
 
 class FlipFlop(Task):
@@ -233,6 +177,37 @@ class Argument(Task):
         return example
 
 
+class Needle(Task):
+    """Pairs of a key and a value, hidden in filler. Then each key is asked for, in another order."""
+
+    splits = {"id": 1, "longer": 256}  # times task_size tokens
+    thinning = {"longer": 50}
+    filler = list("abcdefghijklmnop")
+    keys = [f"k{n}" for n in range(32)]
+    values = [f"v{n}" for n in range(32)]
+    words = [*filler, *keys, *values]
+    most_pairs, smallest = 10, 12
+
+    def __init__(self, options: TaskOptions, dataset: str) -> None:
+        require(options.task_size >= 6, f"needle needs a task_size of 6 or more, not {options.task_size}")
+        self.options, self.longest = options, self.splits["longer"] * options.task_size
+
+    @property
+    def longest_trained(self) -> int:
+        return self.options.task_size
+
+    def example(self, rng: random.Random, split: str, size: int) -> Example:
+        keys = rng.sample(self.keys, min(self.most_pairs, size // 6))
+        pairs = [[key, rng.choice(self.values)] for key in keys]
+        filler = rng.choices(self.filler, k=size * self.setting(split) - 4 * len(pairs))  # a pair stands twice
+        pieces = pairs + [[word] for word in filler]
+        rng.shuffle(pieces)
+        example = [(word, False) for piece in pieces for word in piece]
+        for key, value in rng.sample(pairs, len(pairs)):
+            example += [(key, False), (value, True)]
+        return example
+
+
 def texts(dataset: str) -> tuple[str, str]:
     """A training text and a held-out one: a data set's splits, or else the manual that comes with Python."""
     if not dataset:
@@ -260,4 +235,16 @@ TASKS: dict[str, Callable[[TaskOptions, str], Task]] = {
     "word_count": WordCount,
     "recall": Recall,
     "argument": Argument,
+    "needle": Needle,
 }
+
+
+def saved_options(config: dict[str, Any]) -> TaskOptions:
+    return TaskOptions(**{option.name: config[option.name] for option in fields(TaskOptions) if option.name in config})
+
+
+def open_task(config: dict[str, Any]) -> Task:
+    """The task that a run's options name, whether they come from its flags or its checkpoint."""
+    options = saved_options(config)
+    require(options.task in TASKS, f"task must be one of {', '.join(TASKS)}, not {options.task!r}")
+    return TASKS[options.task](options, config.get("dataset", ""))

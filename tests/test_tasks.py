@@ -9,7 +9,8 @@ from support import TEXT, curve, flags, prepare
 
 from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.tasks.synthetic import TASKS, TaskOptions
+from nanocope.tasks import open_task
+from nanocope.tasks.synthetic import TASKS
 
 
 def flipflop(seen):
@@ -45,8 +46,12 @@ def argument(seen):
     return ast.unparse(call.args[int(seen[-1][1:]) - 1])[0]
 
 
+def needle(seen):
+    return seen[seen.index(seen[-1]) + 1]
+
+
 def examples(name, split, count=40, dataset="", grown=1, **keys):
-    task = TASKS[name](TaskOptions(task=name, **keys), dataset)
+    task = open_task(dict(task=name, dataset=dataset, **keys))
     x, y = task.batch(split, 0, range(count), grown)
     assert x.shape[1] < (task.longest_trained if split in ("train", "id") else task.longest)
     for inputs, targets in zip(x, y, strict=True):
@@ -57,6 +62,7 @@ def examples(name, split, count=40, dataset="", grown=1, **keys):
 @pytest.mark.parametrize(
     "solve, keys",
     [(flipflop, {}), (selective_copy, {}), (word_count, dict(task_size=4)), (recall, {}), (argument, dict(task_size=6))]
+    + [(needle, dict(task_size=12))]
     + [(counting, dict(task_variables=n, task_size=512)) for n in (1, 3, 5)],
 )
 def test_the_answers_are_right(solve, keys):
@@ -84,9 +90,9 @@ def test_the_splits_have_the_papers_proportions(name, word, shares):
         assert words.count(word) / len(words) == pytest.approx(share, rel=0.1)
 
 
-@pytest.mark.parametrize("name, size", [(name, 8 if name in ("flipflop", "counting") else 1) for name in TASKS])
-def test_the_stated_lengths_are_reached(name, size):
-    task = TASKS[name](TaskOptions(task_size=16 if name == "recall" else size), "")
+@pytest.mark.parametrize("name", TASKS)
+def test_the_stated_lengths_are_reached(name):
+    task = open_task(dict(task=name, task_size=dict(flipflop=8, counting=8, recall=16, needle=6).get(name, 1)))
     longest = {split: task.batch(split, 0, range(300))[0].shape[1] + 1 for split in ("train", *task.splits)}
     assert longest["train"] == task.longest_trained
     assert 0.9 * task.longest <= max(longest.values()) <= task.longest
@@ -107,6 +113,16 @@ def test_counting_commas_does_not_find_the_argument(split):
         numbers = [int(seen[-1][1:]) - (2, 7)[direction] for seen, _ in asked]
         right = [names[n] == answer for names, n, (_, answer) in zip(starts, numbers, asked, strict=True)]
         assert sum(right) < 0.4 * len(right)
+
+
+def test_needles_grow_in_number_and_lie_all_over_the_longer_split():
+    task = open_task(dict(task="needle", task_ramp=100))
+    for step, pairs, length in (0, 2, 12), (74, 5, 35), (100, 10, 64):
+        x, y = task.training_batch(0, 0, 1, step)
+        assert ((y >= 0).sum(), x.shape[1] + 1) == (pairs, length)
+    asked = [seen for example in examples("needle", "longer", 4) for seen, _ in example]
+    assert len(asked) == 40 and max(map(len, asked)) == 16383
+    assert {seen.index(seen[-1]) // 4096 for seen in asked} == {0, 1, 2, 3}
 
 
 def test_every_read_and_every_copied_letter_is_scored():
