@@ -5,6 +5,8 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from nanocope.cli.errors import require
 
+RUN_FILES = "ckpt.pt", "best.pt", "step-*.pt", "earlier-best-*.pt", "log.jsonl", "code-*.diff", ".lock"
+
 
 def at_least(options: object, least: int, *names: str) -> None:
     """An option that is None is automatic, and passes."""
@@ -29,6 +31,9 @@ def known_choices(options: object) -> None:
 
 def output_file(options: object, name: str) -> None:
     """Refused now, not after the work. An empty name means no file."""
-    text = getattr(options, name)
-    require(Path(text).parent.is_dir(), f"{name}={text} is in a folder that does not exist")
-    require(not (text and Path(text).is_dir()), f"{name}={text} is a folder; name a file")
+    if text := getattr(options, name):
+        path = Path(text).resolve()
+        require(path.parent.is_dir(), f"{name}={text} is in a folder that does not exist")
+        require(not path.is_dir(), f"{name}={text} is a folder; name a file")
+        in_a_run = any((path.parent / sign).exists() for sign in ("ckpt.pt", "best.pt", ".lock"))
+        require(not (in_a_run and any(map(path.match, RUN_FILES))), f"{name}={text} is a run's own file; name another")

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+import shlex
+import subprocess
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -14,6 +16,17 @@ class UserError(ValueError):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)
+
+
+def quote(text: object) -> str:
+    """A user's path or name inside advice, so that the advice can be pasted into a shell."""
+    return subprocess.list2cmdline([str(text)]) if os.name == "nt" else shlex.quote(str(text))
+
+
+def warn(message: str) -> None:
+    """On stderr, so that samples and tables stay clean, and once however many ranks there are."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def extra(module: str, package: str = "") -> ModuleType:
