@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from nanocope import cope
 from nanocope.cli import checks
 from nanocope.cli.errors import require
-from nanocope.kernels.loss import head_loss
+from nanocope.kernels.loss import chunked_loss
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
 
@@ -32,6 +32,8 @@ class ModelOptions:
     n_head: int = 12  # query heads in a block
     n_kv_head: int | None = None  # key and value heads, each shared by several query heads; auto: n_head
     n_embd: int = 768  # width
+    head_dim: int | None = None  # channels in a head; auto: n_embd / n_head
+    qk_norm: bool = False  # RMS-normalise each head's queries and keys, with learnt gains
     norm: Literal["layer", "rms"] = "layer"  # layer or rms
     norm_eps: float = 1e-5  # added to the variance
     mlp: Literal["gelu", "gelu_exact", "swiglu", "relu2"] = "gelu"  # gelu (tanh form), gelu_exact, swiglu or relu2
@@ -52,7 +54,11 @@ class ModelOptions:
     cope_reach: int | None = None  # a key so many tokens back is at the cap, whatever its count; auto: no bound
     rel_max: int = 63  # pos=rel treats longer distances as this one
     rope_theta: float = 10000.0  # the base of RoPE's wavelengths
-    rope_factor: float = 1.0  # stretch RoPE to so many times train_length, by YaRN
+    rope_factor: float = 1.0  # stretch RoPE to so many times rope_length
+    rope_length: int | None = None  # the context that RoPE was first trained on; auto: train_length
+    rope_scaling: Literal["yarn", "llama3"] = "yarn"  # how to stretch it: yarn or llama3
+    rope_low_freq: float = 1.0  # llama3 slows the pairs that turn fewer times than this in rope_length,
+    rope_high_freq: float = 4.0  # and keeps those that turn more often than this
 
     # Long contexts
     length_correction: bool | None = None  # for cope and rel beyond train_length; auto: on for new runs on text
@@ -69,7 +75,7 @@ class ModelOptions:
 
     @property
     def head_size(self) -> int:
-        return self.n_embd // self.n_head
+        return self.head_dim or self.n_embd // self.n_head
 
     @property
     def needs_reference(self) -> bool:
@@ -162,12 +168,19 @@ def rope_rotation(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]
     D, factor = config.head_size, config.rope_factor
     pair = torch.arange(D // 2, dtype=torch.float32, device=positions.device)  # half precision is far too coarse
     frequency, gain = config.rope_theta ** (2 * pair / -D), 1.0
-    if factor > 1:  # YaRN: slow the pairs that turned under once in training, and keep those that turned 32 times
-        length = config.train_length or config.block_size
+
+    # To stretch the context, slow the pairs that turned seldom in training, and keep those that turned often.
+    length = config.rope_length or config.train_length or config.block_size
+    if factor > 1 and config.rope_scaling == "llama3":
+        turns = length * frequency / (2 * math.pi)
+        share = (config.rope_high_freq - turns) / (config.rope_high_freq - config.rope_low_freq)
+        frequency = frequency.lerp(frequency / factor, share.clamp(0, 1))
+    elif factor > 1:  # YaRN draws the lines at 32 turns and at one, and also sharpens the attention
         kept, slowed = (D / 2 * math.log(length / (2 * math.pi * turns), config.rope_theta) for turns in (32, 1))
         kept, slowed = max(math.floor(kept), 0), min(math.ceil(slowed), D - 1)
-        share = ((pair - kept) / max(slowed - kept, 1e-3)).clamp(0, 1)
-        frequency, gain = frequency.lerp(frequency / factor, share), 1 + 0.1 * math.log(factor)
+        share = (pair - kept) / max(slowed - kept, 1e-3)
+        frequency, gain = frequency.lerp(frequency / factor, share.clamp(0, 1)), 1 + 0.1 * math.log(factor)
+
     angles = positions[:, None, :, None] * frequency
     return gain * angles.cos(), gain * angles.sin()
 
@@ -221,16 +234,21 @@ class Attention(nn.Module):
         if self.gate == "separate":
             self.heads.append(n_kv_head)
         self.c_attn = nn.Linear(config.n_embd, sum(self.heads) * config.head_size, bias=config.bias)
-        self.c_proj = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(config.n_head * config.head_size, config.n_embd, bias=config.bias)
+        if config.qk_norm:
+            self.q_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
+            self.k_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
         if "rel" in config.pos:
             self.rel_emb = nn.Parameter(torch.zeros(config.rel_max + 1, config.head_size))
 
     def forward(self, x: Tensor, layout: Layout, cache: KVCache | None) -> Tensor:
-        config, (B, T, C) = self.config, x.shape
+        config, (B, T, _) = self.config, x.shape
 
         # Queries (B, H, T, D), and keys and values (B, H_kv, T, D)
         parts = self.c_attn(x).view(B, T, sum(self.heads), config.head_size).split(self.heads, 2)
         q, k, v = (part.transpose(1, 2) for part in parts[:3])
+        if config.qk_norm:  # in x's dtype, which under autocast is float32
+            q, k = self.q_norm(q.type_as(x)).type_as(v), self.k_norm(k.type_as(x)).type_as(v)
         k_gate = None  # the gates read k
         if self.gate == "separate":
             k_gate = parts[3].transpose(1, 2)
@@ -265,7 +283,7 @@ class Attention(nn.Module):
             if layout.correction is not None:
                 inputs = cope.with_z(inputs, layout.correction)
             y = self.cope(inputs, plain_q, bias, config.attn)
-        return self.c_proj(y.transpose(1, 2).reshape(B, T, C))
+        return self.c_proj(y.transpose(1, 2).flatten(2))
 
 
 class MLP(nn.Module):
@@ -339,8 +357,12 @@ class GPT(nn.Module):
                 nn.init.zeros_(module.bias)
 
     @property
+    def output_layer(self) -> nn.Embedding | nn.Linear:
+        return self.wte if self.lm_head is None else self.lm_head
+
+    @property
     def head_weight(self) -> Tensor:
-        return self.wte.weight if self.lm_head is None else self.lm_head.weight
+        return self.output_layer.weight
 
     def forward(
         self,
@@ -349,18 +371,33 @@ class GPT(nn.Module):
         cache: KVCache | None = None,
         *,
         first_key: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Logits (B, T, vocab_size) for idx (B, T), and the mean loss over the targets that are not -1."""
-        logits = F.linear(self.hidden(idx, cache, first_key), self.head_weight)
-        if targets is None:
-            return logits, None
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
-        return logits, loss.masked_fill((targets == -1).all(), 0)
+        return_logits: bool = True,
+    ) -> tuple[Any, Tensor | None]:
+        """Logits (B, T, vocab_size) for idx (B, T), and the mean loss over the targets that are not -1.
 
-    def loss(self, idx: Tensor, targets: Tensor, cache: KVCache | None = None) -> Tensor:
-        """The loss alone, as training needs it. Only a few tokens' logits exist at a time."""
-        n_tokens = self.config.n_tokens or self.config.vocab_size
-        return head_loss(self.hidden(idx, cache).flatten(0, 1), self.head_weight, targets.flatten(), n_tokens)
+        Training passes return_logits=False. Only a few tokens' logits then exist at a time, and in their place
+        come figures for the log: the plain cross-entropy under "loss", and each extra loss under its own name.
+        """
+        hidden = self.hidden(idx, cache, first_key)
+        if targets is None:
+            return self.logits(hidden), None
+        if not return_logits:
+            fused = torch.compiler.is_compiling() and hidden.is_cuda
+            return chunked_loss(self, hidden.flatten(0, 1), targets.flatten(), fused)
+        logits, scored = self.logits(hidden), targets.flatten() != -1
+        losses = self.token_loss(logits.flatten(0, 1), targets.flatten())
+        return logits, losses.where(scored, 0).sum() / scored.sum().clamp(min=1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From (..., C) to (..., vocab_size). Training, evaluation and sampling all get their logits here."""
+        return F.linear(hidden, self.output_layer.weight)
+
+    def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """What training minimises for each token, (N), from logits (N, vocab_size). Reports stay cross-entropy."""
+        return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
+
+    def loss(self, idx: Tensor, targets: Tensor, cache: KVCache | None = None) -> Any:
+        return self(idx, targets, cache, return_logits=False)[1]
 
     def hidden(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
         """What the output layer reads, (B, T, C). first_key (B, 1) is the length of each row's left padding."""
@@ -418,7 +455,7 @@ class GPT(nn.Module):
             # Not cuDNN, which plans anew for each length.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
                 last = self.read(idx[:, cache.length :], cache, first_key)[:, -1]  # (B, C)
-            logits, candidates = F.linear(last, self.head_weight)[:, :n_tokens].float().topk(top_k)
+            logits, candidates = self.logits(last)[:, :n_tokens].float().topk(top_k)
             weights = ((logits - logits[:, :1]) / max(temperature, 1e-30)).exp()
             token = candidates.gather(1, torch.multinomial(weights, 1))
             idx = torch.cat([idx, token], 1)
@@ -432,16 +469,16 @@ class GPT(nn.Module):
 
 def _check_options(options: ModelOptions) -> None:
     checks.known_choices(options)
-    checks.at_least(options, 1, "block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "mlp_width")
-    checks.at_least(options, 1, "npos", "cope_every", "rel_max", "rope_factor", "train_length")
+    checks.at_least(options, 1, "block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "mlp_width")
+    checks.at_least(options, 1, "npos", "cope_every", "rel_max", "rope_factor", "rope_length", "train_length")
     checks.at_least(options, 0, "cope_reach", "window")
     checks.below_one(options, "dropout", "init_std")
     require(options.norm_eps > 0, f"norm_eps must be above 0, not {options.norm_eps}")
     require(options.rope_theta > 1, f"rope_theta must be above 1, not {options.rope_theta}")
     n_embd, n_head, n_kv_head = options.n_embd, options.n_head, options.n_kv_head or options.n_head
-    require(n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
+    require(options.head_dim or n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
     require(n_head % n_kv_head == 0, f"n_head={n_head} must be a multiple of n_kv_head={n_kv_head}")
     if "rope" in options.pos:
-        require(options.head_size % 2 == 0, f"pos={options.pos} needs an even n_embd / n_head, not {options.head_size}")
+        require(options.head_size % 2 == 0, f"pos={options.pos} needs an even head size, not {options.head_size}")
     if options.needs_reference and options.attn in ("triton", "eager"):
         raise ValueError(f"attn={options.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")

@@ -1,116 +1,107 @@
-"""The output layer and its cross-entropy as one op, which never holds the logits of a whole batch.
+"""The training loss, without the logits of a whole batch.
 
-Each chunk of tokens makes its logits, takes its loss and its gradients from them, and drops them. Backward
-only scales those gradients, so nothing is computed twice. It is a custom op because a compiler that could see
-inside would keep the logits for backward.
+Each chunk of tokens runs the model's own `logits` and `token_loss`, takes its gradients at once, and drops its
+logits. Backward only scales those gradients, so nothing is computed twice.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-CPU_LOGITS, GPU_LOGITS = 2**25, 2**27  # in a chunk; each adds to the weight's gradient, so a GPU wants few
-
-
-def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, n_tokens: int) -> Tensor:
-    """The mean loss of hidden (N, C) through weight (V, C), over the targets (N) that are not -1.
-
-    Rows of weight from n_tokens up are padding. They are left out of the value. The gradient is that of the whole
-    softmax, which keeps their logits low for whoever reads all V of them.
-    """
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    with_gradients = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    fused = torch.compiler.is_compiling() and hidden.is_cuda
-    total = _summed_loss(hidden, weight, targets, n_tokens, dtype, with_gradients, fused)[0]
-    return total / (targets != -1).sum().clamp(min=1)
+CPU_LOGITS, GPU_LOGITS = 2**24, 2**27  # in a chunk; each adds to the weight's gradient, so a GPU wants few
 
 
-def chunk_loss(logits: Tensor, targets: Tensor, n_tokens: int) -> tuple[Tensor, Tensor]:
-    """The summed loss of logits (M, V), and its gradient."""
-    scored = (targets != -1)[:, None]
-    column = targets.clamp(min=0)[:, None]
-    log_probs = F.log_softmax(logits, 1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    of_target = log_probs.gather(1, column)  # (M, 1)
-    loss = -of_target
-    if n_tokens < logits.size(1):
-        loss += log_probs[:, n_tokens:].exp().sum(1, keepdim=True).neg().log1p()
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """Tokens in a chunk. A power of two suits the matrix products, and usually divides the batch."""
+    rows = max(1, (CPU_LOGITS if device.type == "cpu" else GPU_LOGITS) // vocab_size)
+    return 2 ** (rows.bit_length() - 1)
 
-    # The probabilities, less 1 at the target. A compiler cannot fuse across a scatter, so that comes last.
-    gradient = log_probs.exp_().mul_(scored).to(logits.dtype)
-    gradient.scatter_(1, column, (of_target.expm1() * scored).to(logits.dtype))
-    return loss.where(scored, 0).sum(), gradient
+
+def chunk_loss(model: Any, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Sums over the scored tokens: the training loss, and the two figures that `chunked_loss` reports."""
+    logits = model.logits(hidden)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    loss = model.token_loss(logits, targets)
+
+    # The report leaves out the vocabulary's padding. Training does not, which keeps those logits low.
+    logits, scored = logits.detach(), targets != -1
+    cross_entropy = F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
+    log_total = cross_entropy + logits.gather(1, targets.clamp(min=0)[:, None])[:, 0]
+    padding = logits[:, model.config.n_tokens or model.config.vocab_size :]
+    padding_share = (padding - log_total[:, None]).exp().sum(1)
+    figures = torch.stack([cross_entropy + (-padding_share).log1p(), loss.detach() - cross_entropy])
+    return loss.where(scored, 0).sum(), figures.where(scored, 0).sum(1)
 
 
 @functools.cache
-def _fused_chunk_loss() -> Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]:
+def _fused_chunk_loss() -> Callable[[Any, Tensor, Tensor], tuple[Tensor, Tensor]]:
     return torch.compile(chunk_loss)
 
 
-def _safe_divisor(hidden: Tensor) -> Tensor:
-    """A power of two for each channel, (C,), that keeps a sum over the tokens within float16's range."""
-    largest_sum = hidden.abs().sum(0, dtype=torch.float32)
-    return (largest_sum / 2**15).clamp(min=1).log2().ceil().exp2().to(hidden.dtype)
-
-
-# Any call may compile `chunk_loss` anew, as the second does, and that must not happen while a CUDA graph is captured.
-@torch.library.custom_op("nanocope::summed_loss", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _summed_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    n_tokens: int,
-    dtype: torch.dtype,
-    with_gradients: bool,
-    fused: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum, and its gradients for hidden and weight. The products are in `dtype`, and the sums in float32."""
-    total, dhidden, dweight = _outputs(hidden, weight, targets, n_tokens, dtype, with_gradients, fused)
-    rows = max(1, (CPU_LOGITS if hidden.is_cpu else GPU_LOGITS) // len(weight))
+@torch.compiler.disable  # a compiler that saw the whole loop would keep all the logits for backward
+def chunked_loss(model: Any, hidden: Tensor, targets: Tensor, fused: bool) -> tuple[dict[str, Tensor], Tensor]:
+    """A GPT's figures for the log and its mean loss, from hidden (N, C) and targets (N). `fused` compiles a chunk."""
     loss_of = _fused_chunk_loss() if fused else chunk_loss
-    with torch.autocast(hidden.device.type, enabled=False):
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-        shrink = _safe_divisor(hidden)
-        for first in range(0, len(hidden), rows):
-            chunk = slice(first, first + rows)
-            loss, dlogits = loss_of(hidden[chunk] @ weight.T, targets[chunk], n_tokens)
-            total += loss
-            if with_gradients:
-                dhidden[chunk] = dlogits @ weight
-                dweight.addcmul_(dlogits.T @ (hidden[chunk] / shrink), shrink)
-            del dlogits  # before the next chunk's logits are made
-    return total, dhidden, dweight
+    rows = chunk_rows(model.config.vocab_size, hidden.device)
+    parameters = [p for p in model.parameters() if p.requires_grad]  # an edit may read any of them
+    weight = model.output_layer.weight
+    sums: dict[Tensor, Tensor] = {}  # the gradient of each parameter that has one
+    losses, figures, hidden_gradients = [], [], []
+
+    with _cast_once(model.output_layer) as cast:
+        for part, wanted in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
+            part = part.detach().requires_grad_()
+            loss, figure = loss_of(model, part, wanted)
+            losses.append(loss.detach())
+            figures.append(figure)
+            if not torch.is_grad_enabled():
+                continue
+
+            # The loss scale is not known yet, so this one keeps a sum over the tokens within float16's range.
+            scale = (2**14 / part.detach().abs().sum(0, dtype=loss.dtype).max()).clamp(max=1)
+            with torch.autocast(hidden.device.type, enabled=False):
+                gradients = torch.autograd.grad(loss, [part, cast, *parameters], scale, allow_unused=True)
+            hidden_gradients.append(gradients[0] / scale)
+            for p, gradient in zip([weight, *parameters], gradients[1:], strict=True):
+                if gradient is not None:
+                    if p not in sums:
+                        sums[p] = torch.zeros_like(p, dtype=loss.dtype)
+                    sums[p].addcdiv_(gradient, scale)
+
+    total, count = torch.stack(losses).sum(), (targets != -1).sum().clamp(min=1)
+    if hidden_gradients:
+        total = _WithGradients.apply(total, [torch.cat(hidden_gradients), *sums.values()], hidden, *sums)
+    cross_entropy, extra = torch.stack(figures).sum(0) / count
+    return {"loss": cross_entropy, "extra_token_loss": extra}, total / count
 
 
-@_summed_loss.register_fake
-def _outputs(
-    hidden: Tensor,
-    weight: Tensor,
-    targets: Tensor,
-    n_tokens: int,
-    dtype: torch.dtype,
-    with_gradients: bool,
-    fused: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    total = hidden.new_zeros((), dtype=torch.promote_types(dtype, torch.float32))
-    if not with_gradients:
-        return total, total.new_zeros(0), total.new_zeros(0)
-    return total, total.new_empty(hidden.shape), total.new_zeros(weight.shape)
+@contextmanager
+def _cast_once(layer: nn.Module) -> Iterator[Tensor]:
+    """Give the layer its weight in autocast's dtype for a while. Otherwise each chunk would cast it, both ways."""
+    weight: Any = layer.weight
+    device = weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    layer.weight = nn.Parameter(weight.detach().to(dtype))
+    try:
+        yield layer.weight
+    finally:
+        layer.weight = weight
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output[1:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+class _WithGradients(torch.autograd.Function):
+    """A value whose gradients for `inputs` are known already."""
 
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return value.clone()
 
-def _backward(ctx: Any, dtotal: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    dhidden, dweight = ctx.saved_tensors
-    return dtotal * dhidden, dtotal * dweight, None, None, None, None, None
-
-
-_summed_loss.register_autograd(_backward, setup_context=_save)
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(factor * gradient for gradient in ctx.saved_tensors)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nanocope.data.loader import Tokens
 from nanocope.data.mixture import Mixture
-from nanocope.kernels.loss import CPU_LOGITS, GPU_LOGITS
+from nanocope.kernels.loss import chunk_rows
 from nanocope.model import GPT
 from nanocope.tasks.synthetic import Task
 from nanocope.training.runtime import Runtime
@@ -21,17 +21,16 @@ Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of 
 def token_scores(model: GPT, x: np.ndarray, y: np.ndarray, rt: Runtime) -> tuple[Tensor, Tensor]:
     """Each target's loss, and whether the likeliest token is another one. Both are (B, T), and 0 where y is -1.
 
-    Only a few scored tokens' logits exist at a time, and none for the vocabulary's padding.
+    Only a few scored tokens' logits exist at a time. The vocabulary's padding is left out.
     """
     targets = rt.to_device(y)
     scored = targets >= 0
-    weight = model.head_weight[: model.config.n_tokens]  # (V, C)
-    rows = max(1, (CPU_LOGITS if weight.is_cpu else GPU_LOGITS) // len(weight))
+    rows = chunk_rows(model.config.vocab_size, rt.device)
     losses, misses = [], []
     with rt.autocast():
         hidden = model.read(rt.to_device(x))[scored]  # (N, C)
         for part, wanted in zip(hidden.split(rows), targets[scored].split(rows), strict=True):
-            logits = F.linear(part, weight).float()
+            logits = model.logits(part)[:, : model.config.n_tokens].float()
             losses.append(F.cross_entropy(logits, wanted, reduction="none"))
             misses.append(logits.argmax(1) != wanted)
             del logits  # before the next ones are made
@@ -90,7 +89,7 @@ def task_report(model: GPT, task: Task, record: dict[str, float], rt: Runtime) -
         lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
     x, y = task.batch("id", 0, range(1))
     with torch.no_grad(), rt.autocast():
-        logits = F.linear(model.eval().read(rt.to_device(x))[0], model.head_weight[: model.config.n_tokens])
+        logits = model.logits(model.eval().read(rt.to_device(x))[0])[:, : model.config.n_tokens]
     guesses = logits.argmax(1).cpu().numpy()
     for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y[0] >= 0]):
         lines.append(f"{name + ':':10}{task.tokenizer.decode(ids).decode()}")
