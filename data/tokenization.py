@@ -1,38 +1,53 @@
 """Text to token ids and back: by byte, by character, with a tiktoken encoding or with a tokenizer.json."""
 
 import functools
-import json
-import re
-import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from nanocope.cli.errors import UserError, extra, require
-from nanocope.data import hub
+from nanocope.cli.errors import UserError, quote, require, warn
 
 EOT = "<|endoftext|>"
+UNUSED = "\ufffd".encode()  # the text of an id that the vocabulary skips, and that a model can still draw
 PIECE = 1 << 17  # characters encoded at once; tiktoken panics on a run of a million spaces
 # Where to cut a long text, searched from the right. Tokenizers do not merge a word with the space after it.
 # For text without spaces, there are the other places that no tiktoken encoding merges across.
 WORD_END = r"(?r)(?<=\S)(?= )"
 BOUNDARY = r"(?r)(?<=[\p{L}\p{N}])(?=[\t\n\p{P}])(?!')|(?<=\p{L})(?=\d)|(?<=\S\n)(?=[^\s/])"
-# A byte-level vocabulary spells a visible byte as itself, and numbers the others from U+0100.
-VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
-BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(INVISIBLE)}
 
 
 class Tokenizer(ABC):
-    """Its `spec` is plain data, which meta.json and checkpoints hold and `from_spec` reads."""
+    """Its `spec` is plain data, which meta.json and checkpoints hold and `from_spec` reads.
+
+    Training reads a document as `start + encode(text) + end`, and a prompt is the same without `end`.
+    """
 
     def __init__(self, vocab_size: int, eot: int | None, **spec: Any) -> None:
         self.vocab_size, self.eot = vocab_size, eot
         self.spec: dict[str, Any] = {**spec, "vocab_size": vocab_size, "eot": eot}
+        self.start: list[int] = spec.get("start") or []  # such as Llama's <s>
+        self.end = [] if eot is None or eot in self.start else [eot]
+        self.pretrained: dict[str, Any] = spec.get("pretrained", {})  # the settings of someone else's model
+
+    def prompt(self, text: str) -> list[int]:
+        """A text as a model reads it. An empty one is the token that stands before a document."""
+        ids = self.start + self.encode(text)
+        if not ids:
+            ids = [self.pretrained.get("bos", self.eot or 0)]
+        return ids
+
+    @property
+    def stops(self) -> set[int]:
+        """The tokens that end a continuation."""
+        ends = self.pretrained.get("ends", [])
+        return set(ends) if self.eot is None else {self.eot, *ends}
+
+    def for_one_text(self) -> "Tokenizer":
+        """For a corpus that is one long text. It has no beginnings from which to learn a start token."""
+        return from_spec(self.spec | {"start": None}) if self.start else self
 
     def encode(self, text: str) -> list[int]:
         """A literal <|endoftext|> stays text."""
@@ -50,8 +65,7 @@ class Tokenizer(ABC):
         return b"".join(EOT.encode() if i == self.eot else self.decode_token(i) for i in map(int, ids))
 
     def start_ids(self) -> list[int]:
-        """What a model expects before a text, such as Llama's <s>. `encode` adds nothing."""
-        return []
+        return self.start
 
     def load(self) -> None:  # noqa: B027
         """Fetch the vocabulary now, and not on first use."""
@@ -131,107 +145,53 @@ class Tiktoken(Tokenizer):
     def decode_token(self, token: int) -> bytes:
         try:
             return encoding(self.spec["name"]).decode_single_token_bytes(token)
-        except KeyError:  # some encodings leave ids unused, and a model can still draw them
-            return "\ufffd".encode()
+        except KeyError:
+            return UNUSED
 
 
 class HuggingFace(Tokenizer):
-    """The spec holds a whole tokenizer.json. The `tokenizers` package is imported on first use."""
+    """The spec holds a whole tokenizer.json, which is parsed on first use."""
 
     @functools.cached_property
-    def backend(self) -> Any:
-        return parse_tokenizer(self.spec["json"])
+    def vocabulary(self) -> Any:
+        from nanocope.data.vocabulary import TokenizerJson
 
-    @functools.cached_property
-    def decoder_json(self) -> str:
-        return json.dumps(json.loads(self.spec["json"]).get("decoder"))
-
-    @functools.cached_property
-    def added_tokens(self) -> dict[int, str]:
-        return {i: token.content for i, token in self.backend.get_added_tokens_decoder().items()}
+        return TokenizerJson(self.spec["json"])
 
     def load(self) -> None:
         self.encode("")
 
-    def start_ids(self) -> list[int]:
-        encoded = self.backend.encode("a", add_special_tokens=True)
-        return encoded.ids[: [*encoded.special_tokens_mask, 0].index(0)]
-
     def encode_piece(self, piece: str) -> np.ndarray:
-        (encoded,) = self.backend.encode_batch_fast([piece], add_special_tokens=False)  # releases the GIL
-        return np.array(encoded.ids, np.uint32)
+        return self.vocabulary.encode(piece)
 
     def encode_after(self, before: str, piece: str) -> np.ndarray:
-        if not before:
-            return self.encode_piece(piece)
-        # SentencePiece puts a space before a text. Let `before` take it, and drop the ids of `before`.
-        head, ids = self.encode_piece(before), self.encode_piece(before + piece)
-        return ids[len(head) :] if np.array_equal(ids[: len(head)], head) else self.encode_piece(piece)
+        return self.vocabulary.encode(piece, before)
 
     def decode(self, ids: Iterable[int]) -> bytes:
         """A token has the same bytes wherever it stands, so SentencePiece's first word keeps its space."""
         return b"".join(map(self.decode_token, map(int, ids)))
 
     def decode_token(self, token: int) -> bytes:
-        if token in self.added_tokens:
-            return self.added_tokens[token].encode()
-        spelling = self.backend.id_to_token(token)
-        if spelling is None:  # an unused id
-            return "\ufffd".encode()
-        # The package decodes to text, which loses a token that is part of a character.
-        if '"ByteLevel"' in self.decoder_json and all(char in BYTE_OF for char in spelling):
-            return bytes(BYTE_OF[char] for char in spelling)
-        if '"ByteFallback"' in self.decoder_json and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
-            return bytes.fromhex(spelling[3:5])
-        if self.backend.decoder is None:
-            return spelling.encode()
-        return self.backend.decoder.decode(["a", spelling])[1:].encode()  # decoders strip a text's first space
+        spelling = self.vocabulary.decode(token)
+        return UNUSED if spelling is None else spelling
 
 
-def tokenizers_package() -> ModuleType:
-    """Version 1.0 has another API and no trainer."""
-    wanted = '"tokenizers>=0.21,<1"'
-    tokenizers = extra("tokenizers", wanted)
-    version = tuple(map(int, tokenizers.__version__.split(".")[:2]))
-    require((0, 21) <= version < (1, 0), f"tokenizers {tokenizers.__version__} is not supported: pip install {wanted}")
-    return tokenizers
+def tokenizers_package() -> Any:
+    from nanocope.data.vocabulary import tokenizers_package
+
+    return tokenizers_package()
 
 
-def parse_tokenizer(text: str) -> Any:
-    """A tokenizer.json, set up to give all of a text's ids, the same each time, and no special ones."""
-    tokenizers = tokenizers_package()
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the package raises nothing narrower
-        advice = 'get it again, or: pip install --upgrade "tokenizers<1"'
-        raise UserError(f"cannot read this tokenizer.json ({error}); {advice}") from error
-    backend.no_truncation()
-    backend.no_padding()
-    backend.encode_special_tokens = True  # as text
-    if isinstance(backend.model, tokenizers.models.BPE):
-        backend.model.dropout = None
-    if isinstance(backend.model, tokenizers.models.Unigram):
-        # It would pick a special token like any other. No text matches one behind a space, since spaces become ▁.
-        model = json.loads(text)["model"]
-        special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-        vocab = [(f" {token}" if token in special else token, score) for token, score in model["vocab"]]
-        backend.model = tokenizers.models.Unigram(vocab, model["unk_id"], model.get("byte_fallback", False))
-    return backend
-
-
-def from_json(name: str, text: str, eot: str | int | None) -> HuggingFace:
-    """From the text of a tokenizer.json, and its end-of-text token or that token's id."""
-    ids = parse_tokenizer(text).get_vocab()
-    eot_id = ids.get(eot) if isinstance(eot, str) else eot
-    require(eot is None or eot_id in ids.values(), f"{name} ends texts with {eot!r}, which its tokenizer.json lacks")
-    return HuggingFace(max(ids.values()) + 1, eot_id, name=name, json=text)
+def from_json(name: str, text: str, eot: str) -> HuggingFace:
+    ids = tokenizers_package().Tokenizer.from_str(text).get_vocab()
+    return HuggingFace(max(ids.values()) + 1, ids[eot], name=name, json=text)
 
 
 def named(name: str) -> Tokenizer:
     if name.startswith("hf:"):
-        source = name.removeprefix("hf:")
-        content = hub.read_json(hub.model_file(source, "tokenizer.json"))
-        return from_json(name, json.dumps(content, separators=(",", ":")), hub.end_of_text(source))
+        from nanocope.hf.files import read_tokenizer
+
+        return from_spec(read_tokenizer(name.removeprefix("hf:")))
     if name == "byte":
         return Bytes(257, 256, name=name)
     if name == "gpt2":  # known by heart, so that training needs no network
@@ -255,22 +215,40 @@ def from_spec(spec: dict[str, Any]) -> Tokenizer:
     return HuggingFace(**spec) if "json" in spec else Tiktoken(**spec)
 
 
+def for_run(data_spec: dict[str, Any], checkpoint_spec: dict[str, Any] | None) -> Tokenizer:
+    """The tokenizer that a run saves: its checkpoint's, if it has one, but it starts a text as the data does."""
+    if checkpoint_spec is None:
+        return from_spec({key: value for key, value in data_spec.items() if key != "pretrained"})
+    own, start = from_spec(checkpoint_spec), data_spec.get("start", [])
+    if start is None or start == own.start:  # None: the data is one text
+        return own
+    if not start:
+        warn("this data has no start token before its documents, so prompts get none; prepare it again to keep it")
+    pretrained = {key: value for key, value in own.pretrained.items() if key != "bos"}
+    return from_spec(own.spec | {"start": start, "pretrained": pretrained})
+
+
 def same_tokenizer(first_spec: dict[str, Any], second_spec: dict[str, Any]) -> bool:
     """Whether ids mean the same to both, and text gets the same ids, whatever the two are called."""
-    if first_spec == second_spec:
+    if first_spec["eot"] != second_spec["eot"]:
+        return False
+    if first_spec == second_spec or ("json" in first_spec and first_spec["json"] == second_spec.get("json")):
         return True
     first, second = from_spec(first_spec), from_spec(second_spec)
-    if (first.vocab_size, first.eot) != (second.vocab_size, second.eot):
-        return False
-    ordinary = [i for i in range(first.vocab_size) if i != first.eot]
-    if any(first.decode_token(i) != second.decode_token(i) for i in ordinary):
+    tokens = ordinary_tokens(first)
+    if tokens != ordinary_tokens(second):
         return False
 
     # The same tokens may still be merged by other rules. Try them all, with numbers and runs of white space.
-    text = first.decode(ordinary).decode(errors="ignore")
+    text = b"".join(tokens.values()).decode(errors="ignore")
     known = set(text)
     text += "".join(char for char in "It's 1234567.89,  I'LL\n\n\t\tsay:\r\n    (x)  \n" if char in known)
     return first.encode(text) == second.encode(text)
+
+
+def ordinary_tokens(tokenizer: Tokenizer) -> dict[int, bytes]:
+    tokens = {i: tokenizer.decode_token(i) for i in range(tokenizer.vocab_size) if i != tokenizer.eot}
+    return {i: token for i, token in tokens.items() if token != UNUSED}
 
 
 def require_same_tokenizer(
@@ -285,7 +263,7 @@ def require_same_tokenizer(
     else:
         # A vocabulary that was made from a corpus, or read from a folder, is surest to be found in the checkpoint.
         stored = name.startswith(("char", "bpe:")) or (name.startswith("hf:") and Path(checkpoint).exists())
-        flag = shlex.quote(f"--tokenizer=like:{checkpoint}" if stored else f"--tokenizer={name}")
+        flag = "--tokenizer=" + quote(f"like:{checkpoint}" if stored else name)
         remedy = f"prepare the text again: python data/prepare_text.py PATH {flag} --out_dir=data/NEW"
     raise UserError(
         f"the checkpoint's tokenizer ({name}, {checkpoint_spec['vocab_size']:,} ids) differs from that of "

@@ -1,17 +1,25 @@
-"""Load a tiktoken encoding, even where tiktoken's own host is out of reach."""
+"""Vocabularies that other packages apply: tiktoken's encodings, and a tokenizer.json. Imported on first use."""
 
 import contextlib
+import json
+import re
+from types import ModuleType
 from unittest import mock
 
+import numpy as np
 import requests
 import tiktoken
 from tiktoken.load import read_file
 
-from nanocope.cli.errors import UserError, require
+from nanocope.cli.errors import UserError, extra, require
 from nanocope.data import hub
 
 TIMEOUT = (10, 60)  # seconds to connect, and between bytes
 GPT2_ON_HUB = {"vocab.bpe": "merges.txt", "encoder.json": "vocab.json"}  # the same bytes by other names
+# A byte-level vocabulary spells a visible byte as itself, and numbers the others from U+0100.
+VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+INVISIBLE = [byte for byte in range(256) if byte not in VISIBLE]
+BYTE_OF = {chr(byte): byte for byte in VISIBLE} | {chr(256 + i): byte for i, byte in enumerate(INVISIBLE)}
 
 
 def load(name: str) -> tiktoken.Encoding:
@@ -39,3 +47,47 @@ def fetch(url: str) -> bytes:
 
 def fetch_from_hub(url: str) -> bytes:
     return hub.download("openai-community/gpt2", GPT2_ON_HUB[url.rpartition("/")[2]]).read_bytes()
+
+
+def tokenizers_package() -> ModuleType:
+    """Version 1.0 has another API and no trainer."""
+    wanted = '"tokenizers>=0.21,<1"'
+    tokenizers = extra("tokenizers", wanted)
+    version = tuple(map(int, tokenizers.__version__.split(".")[:2]))
+    require((0, 21) <= version < (1, 0), f"tokenizers {tokenizers.__version__} is not supported: pip install {wanted}")
+    return tokenizers
+
+
+class TokenizerJson:
+    """Set up to give all of a text's ids, the same each time, and to read a special token's name as text."""
+
+    def __init__(self, text: str) -> None:
+        content = json.loads(text) | {"truncation": None, "padding": None}
+        content["model"].pop("dropout", None)
+        self.backend = tokenizers_package().Tokenizer.from_str(json.dumps(content))
+        self.backend.encode_special_tokens = True
+        self.added = {i: token.content for i, token in self.backend.get_added_tokens_decoder().items()}
+        self.decoder = json.dumps(content.get("decoder"))
+
+    def encode(self, piece: str, before: str = "") -> np.ndarray:
+        if before:  # SentencePiece puts a space before a text. Let `before` take it, and drop the ids of `before`.
+            head, ids = self.encode(before), self.encode(before + piece)
+            if np.array_equal(ids[: len(head)], head):
+                return ids[len(head) :]
+        (encoded,) = self.backend.encode_batch_fast([piece], add_special_tokens=False)  # releases the GIL
+        return np.array(encoded.ids, np.uint32)
+
+    def decode(self, token: int) -> bytes | None:
+        """The package itself decodes to text, which loses a token that is part of a character."""
+        if token in self.added:
+            return self.added[token].encode()
+        spelling = self.backend.id_to_token(token)
+        if spelling is None:
+            return None
+        if '"ByteLevel"' in self.decoder and all(char in BYTE_OF for char in spelling):
+            return bytes(BYTE_OF[char] for char in spelling)
+        if '"ByteFallback"' in self.decoder and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        if self.backend.decoder is None:
+            return spelling.encode()
+        return self.backend.decoder.decode(["a", spelling])[1:].encode()  # decoders strip a text's first space

@@ -38,7 +38,7 @@ def load(source: str) -> dict[str, Any]:
 
     with explained(f"hf:{source}"):
         unknown = range(args["vocab_size"], tokenizer.vocab_size)  # text never gives an added token, such as <pad>
-        fits = all(token in getattr(tokenizer, "added_tokens", ()) for token in unknown)
+        fits = all(token in tokenizer.vocabulary.added for token in unknown)
         require(fits, f"its tokenizer has {tokenizer.vocab_size:,} ids, but vocab_size={args['vocab_size']}")
         if config["model_type"] == "gpt2":
             state = as_state(args, transposed(weights))

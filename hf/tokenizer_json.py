@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from nanocope.data import tokenization
-from nanocope.data.tokenization import BYTE_OF, EOT, Tokenizer, tokenizers_package
+from nanocope.data.tokenization import EOT, Tokenizer
+from nanocope.data.vocabulary import BYTE_OF, tokenizers_package
 
 UNKNOWN = "<|unknown|>"  # in no vocabulary, so that unknown text is an error, and is not dropped
 
