@@ -14,12 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from nanocope import cope
 from nanocope.cli import checks
-from nanocope.cli.errors import require
+from nanocope.cli.errors import UserError, require
 from nanocope.kernels.loss import chunked_loss
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
 
 Encoding = Literal["cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"]
+Losses = dict[str, list[Tensor]]  # by their names in the log
 
 
 @dataclass(kw_only=True)
@@ -99,66 +100,74 @@ class GPTConfig(ModelOptions):
         require(self.eot is not None or not self.mask_documents, "mask_documents needs eot, the end-of-text token's id")
 
 
+class Layout(NamedTuple):
+    """Where the T tokens of one call stand in the text. It is worked out once, and every layer reads it."""
+
+    start: int  # tokens in the cache before them
+    positions: Tensor  # (B or 1, T), each one's index in its own document
+    first_key: Tensor | None  # (B, T), the oldest token that padding and documents let each one see; None: all
+    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, each (B or 1, 1, T, D / 2)
+    extra_losses: Losses  # a layer may append one, and training adds the mean for each name to its loss
+
+
 class KVCache:
     """Pass one to successive calls of a GPT, each with only the new tokens. It grows as needed."""
 
     def __init__(self) -> None:
         self.length = 0  # tokens so far
-        self.document_start: Tensor | None = None  # (B, 1), of the next token's document, under mask_documents
         self.stores: dict[str, Tensor] = {}  # each (B, H_kv, at least length, D)
+
+    def index(self, idx: Tensor) -> Tensor:
+        """Where the new tokens idx (B, T) stand in the text, (T)."""
+        return torch.arange(self.length, self.length + idx.size(1), device=idx.device)
 
     def update(self, name: str, start: int, new: Tensor) -> Tensor:
         """Write one layer's new keys or values (B, H_kv, T, D) at `start`, and return all of them so far."""
         end = start + new.size(2)
         store = self.stores.get(name, new[:, :, :0])
+        if len(store) != len(new):
+            raise UserError(f"this cache holds a batch size of {len(store)}, not {len(new)}; use a new KVCache")
         if store.size(2) < end:
             store = self.stores[name] = F.pad(store, (0, 0, 0, 2 * end - store.size(2)))
         store[:, :, start:end] = new
         return store[:, :, :end]
 
-    def check_batch(self, batch_size: int) -> None:
-        held = next((len(store) for store in self.stores.values()), batch_size)
-        require(held == batch_size, f"this cache holds a batch size of {held}, not {batch_size}; use a new KVCache")
+    def attend(
+        self,
+        attention: "Attention",
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_gate: Tensor | None,
+        q_pos: Tensor | None,
+        layout: Layout,
+    ) -> Tensor:
+        """A layer's attention, with the earlier tokens' keys and values before the new ones."""
+        k = self.update(f"k {attention.layer}", layout.start, k)
+        v = self.update(f"v {attention.layer}", layout.start, v)
+        if k_gate is not None:
+            k_gate = self.update(f"k_gate {attention.layer}", layout.start, k_gate)
+        return attention.attend(q, k, v, k_gate, q_pos, layout)
 
 
-class Layout(NamedTuple):
-    """Where the T tokens of one call stand. It is worked out once, and every layer reads it."""
-
-    start: int  # tokens before them
-    positions: Tensor  # (B or 1, T), each one's index in its own document
-    first_key: Tensor | None  # (B, T), the oldest token that each one sees; None: all
-    correction: Tensor | None  # (B or 1, 1, T, rows of the table), the length correction
-    rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, each (B or 1, 1, T, D / 2)
-    document_start: Tensor | None  # (B, 1), of the token that comes next
-
-
-def lay_out(idx: Tensor, config: GPTConfig, cache: KVCache | None, first_key: Tensor | None) -> Layout:
-    B, T = idx.shape
+def lay_out(
+    idx: Tensor, config: GPTConfig, cache: KVCache | None, first_key: Tensor | None, extra_losses: Losses
+) -> Layout:
     start = 0 if cache is None else cache.length
-    index = torch.arange(start, start + T, device=idx.device)[None]  # (1, T)
+    index = torch.arange(idx.size(1), device=idx.device) if cache is None else cache.index(idx)
 
     # Positions restart after left padding, whose tokens see only themselves, and after a document's end.
     if first_key is not None:
         first_key = first_key.minimum(index)
-    document_start = None if cache is None else cache.document_start
     if config.mask_documents:
-        earlier = index.new_zeros(B, 1) if document_start is None else document_start
-        starts = torch.cat([earlier, (idx == config.eot) * (index + 1)], 1).cummax(1).values  # (B, T + 1)
-        first_key = starts[:, :-1] if first_key is None else first_key.maximum(starts[:, :-1])
-        document_start = starts[:, -1:]
-    positions = index if first_key is None else index - first_key
+        text = idx if cache is None else cache.update("tokens", start, idx[:, None, :, None])[:, 0, :, 0]  # (B, Tk)
+        ends = (text == config.eot) * torch.arange(1, text.size(1) + 1, device=idx.device)
+        document_start = F.pad(ends, (1, 0)).cummax(1).values[:, index]
+        first_key = document_start if first_key is None else first_key.maximum(document_start)
+    positions = index[None] if first_key is None else index - first_key
 
-    keys_seen = positions + 1
-    if config.window and start + T > config.window:
-        keys_seen = keys_seen.clamp(max=config.window)
-        first_key = (index + 1 - keys_seen).expand(B, T)
-
-    correction, train_length = None, config.train_length or config.block_size
-    if config.length_correction and start + T > train_length:
-        rows = config.npos if "cope" in config.pos else config.rel_max + 1
-        correction = cope.length_correction(keys_seen, train_length, rows)
     rotation = rope_rotation(positions, config) if "rope" in config.pos else None
-    return Layout(start, positions, first_key, correction, rotation, document_start)
+    return Layout(start, positions, first_key, rotation, extra_losses)
 
 
 # The baseline encodings. Absolute positions are one line of GPT.hidden.
@@ -228,6 +237,7 @@ class Attention(nn.Module):
         super().__init__()
         self.config, self.layer = config, layer
         self.cope = counter  # None if this layer does not count
+        self.window = config.window
         self.gate = config.cope_gate if counter else "keys"
         n_kv_head = config.n_kv_head or config.n_head
         self.heads = [config.n_head, n_kv_head, n_kv_head]  # of q, k and v
@@ -255,35 +265,46 @@ class Attention(nn.Module):
         elif self.gate == "values":
             k_gate = v
 
-        plain_q = q
+        q_pos = None  # CoPE's table reads q
         if layout.rotation is not None:
+            q_pos = q  # turned queries would tell the table their absolute position
             q, k = rope(q, layout.rotation), rope(k, layout.rotation)
             if k_gate is not None:
                 k_gate = rope(k_gate, layout.rotation)
 
-        # Earlier tokens join the keys and values: (B, H_kv, Tk, D)
-        if cache is not None:
-            k = cache.update(f"k {self.layer}", layout.start, k)
-            v = cache.update(f"v {self.layer}", layout.start, v)
-            if k_gate is not None:
-                k_gate = cache.update(f"k_gate {self.layer}", layout.start, k_gate)
+        if cache is None:
+            y = self.attend(q, k, v, k_gate, q_pos, layout)
+        else:
+            y = cache.attend(self, q, k, v, k_gate, q_pos, layout)
+        return self.c_proj(y.transpose(1, 2).flatten(2))
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, q_pos: Tensor | None, layout: Layout
+    ) -> Tensor:
+        """The queries (B, H, T, D) are those of the last T of the keys' Tk tokens."""
+        config, (B, _, T, _), Tk = self.config, q.shape, k.size(2)
+        first_key = layout.first_key
+        if self.window and Tk > self.window:
+            window_start = (torch.arange(Tk - T, Tk, device=q.device) + 1 - self.window).clamp(min=0).expand(B, T)
+            first_key = window_start if first_key is None else first_key.maximum(window_start)
+
+        correction, train_length = None, config.train_length or config.block_size
+        if config.length_correction and Tk > train_length:
+            rows = config.npos if "cope" in config.pos else config.rel_max + 1
+            keys_seen = torch.arange(Tk - T, Tk, device=q.device)[None] + 1 - (0 if first_key is None else first_key)
+            correction = cope.length_correction(keys_seen, train_length, rows)
 
         bias = None
         if "rel" in config.pos:
-            correction = layout.correction if config.pos == "rel" else None  # beside CoPE, that one takes it
-            bias = relative_bias(q, self.rel_emb, k.size(2), correction)
+            bias = relative_bias(q, self.rel_emb, Tk, correction if config.pos == "rel" else None)
         elif config.pos == "alibi":
-            bias = alibi_bias(q, k.size(2))
-
+            bias = alibi_bias(q, Tk)
         if self.cope is None:
-            y = plain_attention(q, k, v, bias, layout.first_key)
-        else:
-            scale, reach = config.head_size**-0.5, config.cope_reach or None
-            inputs = cope.Inputs(q, k, v, k_gate, None, None, layout.first_key, scale, reach)
-            if layout.correction is not None:
-                inputs = cope.with_z(inputs, layout.correction)
-            y = self.cope(inputs, plain_q, bias, config.attn)
-        return self.c_proj(y.transpose(1, 2).flatten(2))
+            return plain_attention(q, k, v, bias, first_key)
+        inputs = cope.Inputs(q, k, v, k_gate, None, None, first_key, config.head_size**-0.5, config.cope_reach or None)
+        if correction is not None:
+            inputs = cope.with_z(inputs, correction)
+        return self.cope(inputs, q if q_pos is None else q_pos, bias, config.attn)
 
 
 class MLP(nn.Module):
@@ -378,15 +399,23 @@ class GPT(nn.Module):
         Training passes return_logits=False. Only a few tokens' logits then exist at a time, and in their place
         come figures for the log: the plain cross-entropy under "loss", and each extra loss under its own name.
         """
-        hidden = self.hidden(idx, cache, first_key)
+        extra_losses: Losses = {}
+        hidden = self.hidden(idx, cache, first_key, extra_losses)
         if targets is None:
             return self.logits(hidden), None
-        if not return_logits:
+
+        if return_logits:
+            logits, scored = self.logits(hidden), targets.flatten() != -1
+            losses = self.token_loss(logits.flatten(0, 1), targets.flatten())
+            figures, loss = {}, losses.where(scored, 0).sum() / scored.sum().clamp(min=1)
+        else:
             fused = torch.compiler.is_compiling() and hidden.is_cuda
-            return chunked_loss(self, hidden.flatten(0, 1), targets.flatten(), fused)
-        logits, scored = self.logits(hidden), targets.flatten() != -1
-        losses = self.token_loss(logits.flatten(0, 1), targets.flatten())
-        return logits, losses.where(scored, 0).sum() / scored.sum().clamp(min=1)
+            figures, loss = chunked_loss(self, hidden.flatten(0, 1), targets.flatten(), fused)
+
+        for name, values in extra_losses.items():
+            mean = torch.stack(values).mean()  # over the layers
+            figures[name], loss = mean.detach(), loss + mean
+        return logits if return_logits else figures, loss
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From (..., C) to (..., vocab_size). Training, evaluation and sampling all get their logits here."""
@@ -399,11 +428,15 @@ class GPT(nn.Module):
     def loss(self, idx: Tensor, targets: Tensor, cache: KVCache | None = None) -> Any:
         return self(idx, targets, cache, return_logits=False)[1]
 
-    def hidden(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
+    def hidden(
+        self,
+        idx: Tensor,
+        cache: KVCache | None = None,
+        first_key: Tensor | None = None,
+        extra_losses: Losses | None = None,
+    ) -> Tensor:
         """What the output layer reads, (B, T, C). first_key (B, 1) is the length of each row's left padding."""
-        if cache is not None:
-            cache.check_batch(len(idx))
-        layout = lay_out(idx, self.config, cache, first_key)
+        layout = lay_out(idx, self.config, cache, first_key, {} if extra_losses is None else extra_losses)
         end = layout.start + idx.size(1)
 
         x = self.wte(idx)
@@ -418,7 +451,7 @@ class GPT(nn.Module):
             else:
                 x = block(x, layout, cache)
         if cache is not None:
-            cache.length, cache.document_start = end, layout.document_start
+            cache.length = end
         return self.ln_f(x)
 
     # Inference
@@ -467,14 +500,31 @@ class GPT(nn.Module):
         return torch.cat([idx, *itertools.islice(self.stream(idx, temperature, top_k), max_new_tokens)], 1)
 
 
+# Far above any real model. A slip of the finger would otherwise fill the memory before anything is said.
+LARGEST = {
+    "n_layer": 2**10,
+    "n_head": 2**10,
+    "head_dim": 2**16,
+    "n_embd": 2**16,
+    "mlp_width": 2**18,
+    "npos": 2**21,
+    "rel_max": 2**21,
+    "block_size": 2**24,
+}
+
+
 def _check_options(options: ModelOptions) -> None:
     checks.known_choices(options)
     checks.at_least(options, 1, "block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "mlp_width")
     checks.at_least(options, 1, "npos", "cope_every", "rel_max", "rope_factor", "rope_length", "train_length")
     checks.at_least(options, 0, "cope_reach", "window")
+    for name, most in LARGEST.items():
+        value = getattr(options, name) or 0
+        require(value <= most, f"{name} must be at most {most:,}, not {value:,}")
     checks.below_one(options, "dropout", "init_std")
     require(options.norm_eps > 0, f"norm_eps must be above 0, not {options.norm_eps}")
     require(options.rope_theta > 1, f"rope_theta must be above 1, not {options.rope_theta}")
+    require(options.rope_low_freq < options.rope_high_freq, "rope_low_freq must be below rope_high_freq")
     n_embd, n_head, n_kv_head = options.n_embd, options.n_head, options.n_kv_head or options.n_head
     require(options.head_dim or n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
     require(n_head % n_kv_head == 0, f"n_head={n_head} must be a multiple of n_kv_head={n_kv_head}")
