@@ -6,6 +6,7 @@ torchrun --standalone --nproc_per_node=8 train.py config/train_gpt2.py
 """
 
 import math
+import re
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,27 +15,18 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import torch
-import torch._functorch.config
 from torch import Tensor
-from torch._dynamo.exc import ShortenTraceback as CompilerError
-from torch.nn.parallel import DistributedDataParallel as DDP
 
-from nanocope import sample
-from nanocope.analysis.probe import gate_figures
 from nanocope.cli import checks
-from nanocope.cli.errors import UserError, require, run
+from nanocope.cli.errors import UserError, quote, require, run
 from nanocope.configurator import PathText, configure
-from nanocope.data.loader import stable_hash
-from nanocope.data.mixture import Mixture
 from nanocope.model import GPT, ModelOptions
-from nanocope.tasks.synthetic import Task, TaskOptions
-from nanocope.training import demo
-from nanocope.training.feeding import fingerprint, first_window, open_data
+from nanocope.training.feeding import Data, TaskOptions, open_training_data
+from nanocope.training.gates import gate_figures
+from nanocope.training.logs import announce, memory_advice
 from nanocope.training.muon import Muon
-from nanocope.training.parallel import Loss, check_ranks
-from nanocope.training.recorder import announce, recording
-from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory, stop_signals
-from nanocope.training.scoring import task_report, validate
+from nanocope.training.run_folder import recording
+from nanocope.training.runtime import DeviceOptions, Runtime, if_compiling_fails, if_out_of_memory, stop_signals
 from nanocope.training.start import Start, resolve
 from nanocope.training.state import RunState, build_model
 
@@ -49,9 +41,9 @@ class TrainConfig(DeviceOptions, TaskOptions, ModelOptions):
     out_dir: PathText = "out"  # for ckpt.pt, best.pt and log.jsonl
     init_from: PathText = "scratch"  # or resume, auto (resume if possible), a checkpoint's path, gpt2, hf:NAME
     from_step: int | None = None  # with resume: go back to the state that keep_interval kept; auto: the latest
-    overwrite: bool = False  # start anew in an out_dir that holds a run
+    overwrite: bool = False  # start anew in an out_dir that holds a run, which is deleted once this one is complete
     dataset: PathText = "openwebtext"  # a folder of prepared data, the NAME of data/NAME, or code:3,text:1
-    seed: int = 1337  # decides the initial weights, the order of the data, and dropout
+    seed: int = 1337  # decides the initial weights, the order of the data, and all other randomness
 
     # A step
     batch_size: int = 12  # windows in a micro-batch
@@ -111,30 +103,26 @@ def lr_multiplier(cfg: TrainConfig, step: int) -> float:
     return floor + left * (1 - floor)
 
 
-def take(parameters: dict[str, Tensor], wanted: Callable[[str, Tensor], bool]) -> list[Tensor]:
-    """Remove the wanted parameters and return them, so that each lands in one group."""
-    return [parameters.pop(name) for name, p in list(parameters.items()) if wanted(name, p)]
-
-
 def parameter_groups(parameters: dict[str, Tensor], cfg: TrainConfig) -> list[dict[str, Any]]:
     """A group may have its own "lr", which is its peak."""
     return [
-        {"params": take(parameters, lambda name, p: p.ndim >= 2), "weight_decay": cfg.weight_decay},
-        {"params": list(parameters.values()), "weight_decay": 0.0},  # norms and biases
+        {"params": [p for p in parameters.values() if p.ndim >= 2], "weight_decay": cfg.weight_decay},
+        {"params": [p for p in parameters.values() if p.ndim < 2], "weight_decay": 0.0},  # norms and biases
     ]
 
 
 def make_optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]:
     parameters: dict[str, Tensor] = dict(model.named_parameters())
-    fused = model.head_weight.device.type in ("cuda", "cpu")
+    fused = model.wte.weight.device.type in ("cuda", "cpu")
     adamw: dict[str, Any] = dict(lr=cfg.learning_rate, betas=(cfg.beta1, cfg.beta2), fused=fused)
     optimizers: list[torch.optim.Optimizer]
     if cfg.optimizer == "adamw":
         optimizers = [torch.optim.AdamW(parameter_groups(parameters, cfg), **adamw)]
     elif cfg.optimizer == "muon":
-        matrices = take(parameters, lambda name, p: name.startswith("h.") and name.endswith(".weight") and p.ndim == 2)
-        muon = Muon(matrices, cfg.learning_rate, cfg.weight_decay)
-        optimizers = [torch.optim.AdamW(parameter_groups(parameters, cfg), **adamw), muon]
+        linear = [name for name, p in parameters.items() if re.fullmatch(r"h\..*\.weight", name) and p.ndim == 2]
+        rest = {name: p for name, p in parameters.items() if name not in linear}
+        muon = Muon([parameters[name] for name in linear], cfg.learning_rate, cfg.weight_decay)
+        optimizers = [torch.optim.AdamW(parameter_groups(rest, cfg), **adamw), muon]
     else:
         raise UserError(f"optimizer must be adamw, muon or a new branch of make_optimizers, not {cfg.optimizer!r}")
     for optimizer in optimizers:
@@ -143,211 +131,156 @@ def make_optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]
     return optimizers
 
 
-def wrap_loss(model: GPT, cfg: TrainConfig, rt: Runtime) -> Any:
-    """A module from inputs and targets to the loss, under DDP and torch.compile where they apply."""
-    if rt.cuda:
-        torch.set_float32_matmul_precision("high")  # TF32, as in nanoGPT
-    torch._functorch.config.backward_pass_autocast = "off"  # backward runs outside autocast; tell the compiler
-    loss: Any = Loss(model, cfg.sequence_parallel)
-    if rt.world > 1:
-        loss = DDP(loss, device_ids=[rt.device] if rt.cuda else None)
-    return torch.compile(loss) if compiles(cfg, rt) else loss
-
-
 def compiles(cfg: TrainConfig, rt: Runtime) -> bool:
     if cfg.compile is None:
         return rt.should_compile and cfg.sequence_parallel == 1
     return cfg.compile
 
 
+def wrap(model: GPT, cfg: TrainConfig, rt: Runtime) -> Any:
+    """The model under DDP and torch.compile, where they apply."""
+    wrapped: Any = model
+    if rt.cuda:
+        torch.set_float32_matmul_precision("high")  # TF32, as in nanoGPT
+    if rt.world > 1:
+        from nanocope.training import parallel
+
+        wrapped = parallel.distribute(model, rt)
+    if compiles(cfg, rt):
+        wrapped = torch.compile(wrapped)
+        torch._functorch.config.backward_pass_autocast = "off"  # our backward runs outside autocast
+    return wrapped
+
+
 def micro_batches(
-    data: Mixture | Task, state: RunState, cfg: TrainConfig, rt: Runtime
-) -> Iterator[tuple[Tensor, Tensor]]:
+    data: Data, split: Callable | None, state: RunState, cfg: TrainConfig, rt: Runtime
+) -> Iterator[tuple]:
     """This rank's inputs and targets (B, T) for the next step. They depend on the seed, not on the ranks."""
-    replica, part = divmod(rt.rank, cfg.sequence_parallel)
-    for micro in range(replica, cfg.gradient_accumulation_steps, rt.world // cfg.sequence_parallel):
-        first = state.windows + micro * cfg.batch_size
-        if isinstance(data, Task):
-            grown = min(1, (state.step + 1) / (cfg.task_ramp + 1)) ** 2  # short examples are cheap, so linger there
-            x, y = data.batch("train", cfg.seed, range(first, first + cfg.batch_size), grown)
-        else:
-            windows = data.windows(cfg.block_size, cfg.seed, first, cfg.batch_size)  # (B, T + 1)
-            x, y = windows[:, :-1], windows[:, 1:]
-        if cfg.dropout:  # like the batch, a function of the step: there is no random state to save
-            torch.manual_seed(stable_hash(f"{cfg.seed} {state.step} {micro}") ^ part)
-        yield rt.to_device(x), rt.to_device(y)
+    replica, replicas = rt.rank // cfg.sequence_parallel, rt.world // cfg.sequence_parallel
+    for micro in range(replica, cfg.gradient_accumulation_steps, replicas):
+        x, y = data.training_batch(cfg.seed, state.windows + micro * cfg.batch_size, cfg.batch_size, state.step)
+        rt.seed(f"{cfg.seed} {state.step} {micro}")  # so there is no random state to save
+        batch = rt.to_device(x), rt.to_device(y)
+        yield split(*batch) if split else batch
 
 
 def train_step(
-    loss_of: Any,
-    batches: Iterable[tuple[Tensor, Tensor]],
-    state: RunState,
-    cfg: TrainConfig,
-    rt: Runtime,
-    signals: Sequence[int] = (),
+    model: Any, batches: Iterable[tuple], state: RunState, cfg: TrainConfig, rt: Runtime, signals: Sequence[int] = ()
 ) -> tuple[dict[str, float], bool]:
-    """One update. Returns its figures for the log, and whether any rank has had a signal to stop."""
+    """One update of the wrapped model. Returns its figures for the log, and whether any rank was told to stop."""
     started, scaler = time.perf_counter(), state.scaler
-    replicas = rt.world // cfg.sequence_parallel
-    own_batches = cfg.gradient_accumulation_steps // replicas
+    own_batches = cfg.gradient_accumulation_steps * cfg.sequence_parallel // rt.world
 
     # Forward and backward. DDP averages the gradients over the ranks, after the last micro-batch only.
-    own_loss, own_tokens = torch.zeros((), device=rt.device), 0
-    for number, (x, y) in enumerate(batches, 1):
-        with loss_of.no_sync() if rt.world > 1 and number < own_batches else nullcontext():
+    own: dict[str, Tensor] = {}  # this rank's figures, still on the device
+    own_tokens = 0
+    for number, batch in enumerate(batches, 1):
+        with model.no_sync() if rt.world > 1 and number < own_batches else nullcontext():
             with rt.autocast():
-                micro_loss = loss_of(x, y) / own_batches
-            scaler.scale(micro_loss).backward()
-        own_loss += micro_loss.detach()
-        own_tokens += x.numel() // cfg.sequence_parallel
+                losses, loss = model(*batch, return_logits=False)
+            scaler.scale(loss / own_batches).backward()
+        for name, value in losses.items():
+            own[name] = own.get(name, 0) + value / own_batches
+        own_tokens += batch[0].numel()
 
     # Clip the gradients, and meet the other ranks. This is the step's one wait for the device.
     for optimizer in state.optimizers:
         scaler.unscale_(optimizer)
-    own_norm = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
-    loss, grad_norm, tokens, stops = rt.sum(own_loss / rt.world, own_norm / rt.world, own_tokens, len(signals))
-    overflow = not math.isfinite(grad_norm) and scaler.get_scale() > 1  # routine in float16: skip the update
-    require(math.isfinite(loss), DIVERGED.format("loss", state.step + 1))
-    require(math.isfinite(grad_norm) or overflow, DIVERGED.format("gradient", state.step + 1))
+    own["grad_norm"] = torch.nn.utils.clip_grad_norm_(state.model.parameters(), cfg.grad_clip or math.inf)
+    figures = rt.mean(own, tokens=own_tokens, stop=len(signals))
+    tokens, stop = rt.world * figures.pop("tokens"), figures.pop("stop") > 0
+    state.is_sound, is_finite = False, math.isfinite(figures["grad_norm"])
+    require(
+        all(math.isfinite(figures[name]) for name in figures.keys() - {"grad_norm"}),
+        DIVERGED.format("loss", state.step + 1),
+    )
+    require(is_finite or scaler.get_scale() > 1, DIVERGED.format("gradient", state.step + 1))
 
-    # Update the weights.
+    # Update the weights, unless float16 has overflowed. That is routine, and only lowers the scale.
     multiplier = lr_multiplier(cfg, state.step)
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
             group["lr"] = group["peak_lr"] * multiplier
-        if not overflow:
+        if is_finite:
             optimizer.step()
     scaler.update()
     state.model.zero_grad()
     state.step += 1
     state.windows += cfg.gradient_accumulation_steps * cfg.batch_size
+    state.is_sound = True
 
-    figures = {"loss": loss, "lr": cfg.learning_rate * multiplier, "grad_norm": grad_norm}
+    figures["lr"] = cfg.learning_rate * multiplier
     figures["tokens_per_s"] = tokens / (time.perf_counter() - started)
-    return figures, stops > 0
+    return figures, stop
 
 
-def evaluate(state: RunState, data: Mixture | Task, cfg: TrainConfig, rt: Runtime) -> dict[str, float]:
-    figures = validate(state.model, data, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
-    require(math.isfinite(figures["val_loss"]), DIVERGED.format("validation loss", state.step))
-    with rt.autocast():
-        return figures | gate_figures(state.model, rt.to_device(first_window(data, cfg.block_size)))
+def evaluate(state: RunState, data: Data, cfg: TrainConfig, rt: Runtime) -> dict[str, float]:
+    figures = data.validate(state.model, cfg.eval_iters * cfg.batch_size, cfg.batch_size, rt)
+    state.is_sound = math.isfinite(figures["val_loss"])
+    require(state.is_sound, DIVERGED.format("validation loss", state.step))
+    return figures | gate_figures(state.model, data.first_window(), rt)
 
 
 def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
-    # The data
-    data = open_data(cfg, cfg.dataset, start.saved)
-    if isinstance(data, Task):
-        cfg.block_size = data.longest
-    else:
-        data.check(cfg.block_size)
-        cfg.dataset = data.absolute_name  # so that the run resumes from any folder
-
-    # The model and its optimizers, new or from a checkpoint
-    torch.manual_seed(stable_hash(str(cfg.seed)))
-    model = build_model(cfg, data, start.saved).to(rt.device)
-    scaler = torch.amp.GradScaler(rt.device.type, enabled=rt.dtype == torch.float16)
-    state = RunState(model, make_optimizers(model, cfg), scaler, asdict(cfg), data.tokenizer.spec, fingerprint(data))
+    # The data, the model and its optimizers, new or from a checkpoint
+    data = open_training_data(cfg, start.saved)
+    rt.seed(str(cfg.seed))
+    model = build_model(cfg, data, start).to(rt.device)
+    optimizers = make_optimizers(model, cfg)
+    state = RunState(model, optimizers, rt.scaler(), asdict(cfg), data.tokenizer.spec, data.fingerprint())
     if start.resumed_from:
-        start.notes += state.resume(start.saved)
-    check_ranks(state, rt)
-    loss_of = wrap_loss(model, cfg, rt)
+        state.resume(start)
+    split = None
+    if rt.world > 1 or cfg.sequence_parallel > 1:
+        from nanocope.training import ranks
+
+        split = ranks.share_work(state, rt)
+    wrapped = wrap(model, cfg, rt)
     facts = announce(state, start.notes, compiles(cfg, rt), rt)
 
-    # Nothing to train: evaluate, and write nothing.
-    is_complete = start.resumed_from and state.step >= cfg.max_iters and not state.owes_evaluation
-    if cfg.eval_only or is_complete:
+    # With nothing to train, evaluate and write nothing.
+    if cfg.eval_only or (start.resumed_from and state.step >= cfg.max_iters):
         evaluation = evaluate(state, data, cfg, rt)
         rt.say(f"step {state.step}: val loss {evaluation['val_loss']:.4f}")
-        report_task(model, data, evaluation, rt)
+        rt.say(data.report(model, evaluation, rt))
         if not cfg.eval_only:
             rt.say("This run is complete. To extend it, raise max_iters and lr_decay_iters.")
         return
 
     with recording(state, data, start, facts, rt) as recorder:
-        # A new run's starting point, or the step at which an evaluation failed
-        evaluation = {}
-        if not start.resumed_from or state.owes_evaluation:
+        if not start.resumed_from:
             evaluation = evaluate(state, data, cfg, rt)
             recorder.log({}, evaluation)
-            if cfg.max_iters == 0 or state.owes_evaluation:
-                state.owes_evaluation = False
-                recorder.save(evaluation)
+            if cfg.max_iters == 0:
+                recorder.save()
 
-        # The loop. A signal ends it between two steps.
         with stop_signals() as signals:
-            stop = False
-            while state.step < cfg.max_iters and not stop:
-                batches = micro_batches(data, state, cfg, rt)
-                figures, stop = train_step(loss_of, batches, state, cfg, rt, signals)
+            while state.step < cfg.max_iters:
+                batches = micro_batches(data, split, state, cfg, rt)
+                figures, stop = train_step(wrapped, batches, state, cfg, rt, signals)
                 is_last = state.step == cfg.max_iters
                 is_logged = state.step % cfg.log_interval == 0 or state.step == 1 or is_last
                 is_evaluated = state.step % cfg.eval_interval == 0 or is_last
 
-                # Evaluate and log. If that fails, as on a closed pipe, the update is still worth saving.
-                evaluation = {}
-                try:
-                    if is_evaluated:
-                        evaluation = evaluate(state, data, cfg, rt)
-                    recorder.log(figures if is_logged else {}, evaluation)
-                except (OSError, RuntimeError, MemoryError):
-                    state.owes_evaluation = is_evaluated and not evaluation
-                    recorder.save(evaluation)
-                    raise
-
+                evaluation = evaluate(state, data, cfg, rt) if is_evaluated else {}
+                recorder.log(figures if is_logged else {}, evaluation)
                 if is_evaluated or state.is_kept or stop:
-                    recorder.save(evaluation)
-            rt.barrier()  # torchrun kills every rank once one fails, so wait for the last save
-
-    if state.step < cfg.max_iters:
-        rt.say(f"Stopped and saved at step {state.step}. Continue with --init_from=resume --out_dir={cfg.out_dir}")
-        raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
-    report_task(model, data, evaluation, rt)
-
-
-def report_task(model: GPT, data: Mixture | Task, evaluation: dict[str, float], rt: Runtime) -> None:
-    if isinstance(data, Task):
-        rt.say(task_report(model, data, evaluation, rt))
-
-
-def memory_advice(cfg: TrainConfig) -> str:
-    if cfg.batch_size > 1:
-        remedy = (
-            f"Lower batch_size ({cfg.batch_size}) and raise gradient_accumulation_steps "
-            f"({cfg.gradient_accumulation_steps}) by the same factor"
-        )
-    elif cfg.task:
-        remedy = "Lower task_size"
-    else:
-        remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
-    return f"out of memory. {remedy}" if cfg.recompute else f"out of memory. {remedy}, or pass --recompute"
-
-
-def prepare_demo_data() -> None:
-    from nanocope.data import prepare_code  # other runs do without its imports
-
-    with demo.data_lock():
-        if not (demo.FOLDER / "meta.json").exists():
-            prepare_code.main([f"--out_dir={demo.FOLDER}", "--tokenizer=byte"])
+                    recorder.save()
+                if stop and not is_last:
+                    way_on = f"--init_from=resume --out_dir={quote(cfg.out_dir)}"
+                    rt.say(f"Stopped and saved at step {state.step}. Continue with {way_on}")
+                    rt.barrier()  # torchrun kills every rank once one has failed, so wait for the save
+                    raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
+            rt.barrier()
+    rt.say(data.report(model, evaluation, rt))
 
 
 def main(argv: list[str]) -> None:
     start = resolve(TrainConfig, argv)
     cfg = configure(TrainConfig, [], start.options)
     rt = Runtime(cfg)
-    is_demo = cfg.dataset == demo.FOLDER.name and not cfg.task
-    with rt.joined(cfg.backend):
-        if is_demo:
-            prepare_demo_data()
-        try:
-            with if_out_of_memory(memory_advice(cfg)):
-                train(cfg, start, rt)
-        except CompilerError as error:
-            raise UserError(f"torch.compile failed ({str(error).splitlines()[0]}); pass --compile=False") from error
-    if is_demo and rt.rank == 0 and not cfg.eval_only:
-        print("\nA sample:\n")
-        sample.main([f"--out_dir={cfg.out_dir}", f"--device={cfg.device}", *demo.SAMPLE_FLAGS])
-        print(demo.next_steps(cfg.out_dir))
+    with rt.joined(cfg.backend), if_compiling_fails(), if_out_of_memory(memory_advice(start.options)):
+        train(cfg, start, rt)
 
 
 if __name__ == "__main__":

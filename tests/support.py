@@ -16,6 +16,7 @@ from nanocope.data import prepare_text
 
 ROOT = Path(__file__).resolve().parents[1]
 TEXT = Path(contextlib.__file__).read_text()
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 TINY = dict(
     n_layer=2, n_head=2, n_embd=32, block_size=16, npos=8, batch_size=2, gradient_accumulation_steps=2,
     learning_rate=1e-2, warmup_iters=2, lr_decay_iters=20, max_iters=6, eval_interval=100, eval_iters=2,
@@ -80,7 +81,7 @@ def started(*args, cwd=ROOT, env=None):
     process = subprocess.Popen(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (env or {}),
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK} | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -1,41 +1,57 @@
-"""What the demo adds to a run: a place for data that every machine has, and where to go next."""
+"""What the demo adds to a run: data that every machine has, a sample at the end, and where to go next."""
 
 import os
-import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nanocope.cli.errors import UserError
+from nanocope import sample
+from nanocope.cli.errors import UserError, quote
+from nanocope.data import prepare_code
+from nanocope.model import GPT
+from nanocope.training.feeding import DEMO_DATASET, Text
+from nanocope.training.runtime import Runtime
 
-FOLDER = Path("data", "stdlib")
-SAMPLE_FLAGS = "--start=def ", "--num_samples=1", "--max_new_tokens=400", "--temperature=0.7"
+FOLDER = Path("data", DEMO_DATASET)
 
 
-@contextmanager
-def data_lock() -> Iterator[None]:
-    """One rank prepares the data, and the others wait."""
+class Demo(Text):
+    def __init__(self, config: dict[str, Any]) -> None:
+        prepare()
+        super().__init__(config)
+        self.config = config
+
+    def report(self, model: GPT, evaluation: dict[str, float], rt: Runtime) -> str:
+        if self.config["eval_only"]:
+            return ""
+        with rt.autocast():
+            (text,) = sample.complete(model, self.tokenizer, ["def "], max_new_tokens=400, temperature=0.7)
+        return f"\nA sample:\n\ndef {text}\n\n{next_steps(self.config['out_dir'])}"
+
+
+def prepare() -> None:
+    """One rank prepares Python's standard library, and the others wait."""
     FOLDER.parent.mkdir(exist_ok=True)
     try:
         with FileLock(FOLDER.with_suffix(".lock"), timeout=120):
-            yield
+            if not (FOLDER / "meta.json").exists():
+                prepare_code.main([f"--out_dir={FOLDER}", "--tokenizer=byte"])
     except Timeout as error:
         raise UserError(f"another run is preparing {FOLDER}. If none is, remove {error.lock_file}") from error
 
 
 def next_steps(out_dir: str) -> str:
-    out_dir = shlex.quote(out_dir)
+    run = f"--out_dir={quote(out_dir)}"
     steps = [
-        ("more samples", "sample", f'--out_dir={out_dir} --start="class "'),
-        ("longer contexts", "eval", f"--out_dir={out_dir} --contexts=64,256,1024"),
-        ("see what it counts", "plot", f'--out_dir={out_dir} --start="def f(x, y): return x"'),
+        ("more samples", "sample", f'{run} --start="class "'),
+        ("longer contexts", "eval", f"{run} --contexts=64,256,1024"),
+        ("see what it counts", "plot", f'{run} --start="def f(x, y): return x"'),
         ("prepare your code", "data/prepare_code", "PATH --out_dir=data/mine --tokenizer=byte"),
         ("and train on it", "train", "config/demo.py --dataset=mine --out_dir=out-mine"),
     ]
-    python = sys.executable.removeprefix(os.getcwd() + os.sep)
+    python = quote(sys.executable.removeprefix(os.getcwd() + os.sep))
     lines = ["What to try next:"]
     for purpose, script, arguments in steps:
         in_clone = Path(f"{script}.py").exists()

@@ -1,41 +1,93 @@
-"""Open a run's text or task, and recognise it again later."""
+"""What a run trains on. Prepared text, a task and the demo all offer the members of `Text`."""
 
 import hashlib
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from nanocope.cli.errors import require
-from nanocope.data.mixture import Mixture, open_mixture
-from nanocope.data.tokenization import require_same_tokenizer
-from nanocope.tasks.synthetic import TASKS, Task, TaskOptions
+from nanocope.data.mixture import open_mixture
+from nanocope.data.tokenization import for_run, require_same_tokenizer
+from nanocope.model import GPT
+from nanocope.training import scoring
+from nanocope.training.runtime import Runtime
+
+if TYPE_CHECKING:
+    from nanocope.tasks.task import Task
+
+Data: TypeAlias = "Text | Task"
+DEMO_DATASET = "stdlib"
 
 
-def open_data(options: TaskOptions, dataset: str, saved: dict[str, Any]) -> Mixture | Task:
-    """The text or task, which must have the tokenizer of the checkpoint `saved`, if there is one."""
-    require(options.task in ("", *TASKS), f"task must be one of {', '.join(TASKS)}, not {options.task!r}")
-    data = TASKS[options.task](options, dataset) if options.task else open_mixture(dataset)
+@dataclass(kw_only=True)
+class TaskOptions:
+    task: str = ""  # in place of text: flipflop, selective_copy, counting, word_count, recall, argument or needle
+    task_size: int = 64  # for each of those: tokens, letters, operations, sentences, assignments, arguments, tokens
+    task_ramp: int = 0  # training examples grow to their full size over this many steps
+    task_variables: int = 1  # counting: variables, 1 to 5
+    task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
+
+
+class Text:
+    """One or more folders of prepared data, cut into windows."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.mixture = open_mixture(config["dataset"])
+        self.tokenizer = self.mixture.tokenizer
+        self.longest = self.longest_trained = config.get("block_size", 0)  # tokens in a row
+
+    def training_batch(self, seed: int, first: int, count: int, step: int) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets (count, T), from window number `first` of an endless stream."""
+        windows = self.mixture.windows(self.longest, seed, first, count)  # (count, T + 1)
+        return windows[:, :-1], windows[:, 1:]
+
+    def first_window(self) -> np.ndarray:
+        """Inputs (1, T) from the validation data, the same every time."""
+        return self.mixture.parts[0].dataset.val.read(0, self.longest)[None]
+
+    def validate(self, model: GPT, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
+        return scoring.validate(model, self.mixture, count, batch_size, rt)
+
+    def report(self, model: GPT, evaluation: dict[str, float], rt: Runtime) -> str:
+        """What to say at the end of a run."""
+        return ""
+
+    def fingerprint(self) -> str:
+        """A hash that follows the data's content, not its place. It reads only a sample."""
+        digest = hashlib.sha256()
+        for part in self.mixture.parts:
+            for tokens in part.dataset.train, part.dataset.val:
+                digest.update(f"{self.mixture.share(part)} {len(tokens)}".encode())
+                for start in range(0, len(tokens), max(1024, len(tokens) // 64)):
+                    digest.update(tokens.read(start, min(start + 1024, len(tokens))).tobytes())
+        return digest.hexdigest()[:16]
+
+
+def open_data(config: dict[str, Any], saved: dict[str, Any] | None = None) -> Data:
+    """The data that these options name. It must have the tokenizer of the checkpoint `saved`, if there is one."""
+    data: Data
+    if config.get("task"):
+        from nanocope.tasks import open_task
+
+        data = open_task(config)
+    elif config["dataset"] == DEMO_DATASET:
+        from nanocope.training.demo import Demo
+
+        data = Demo(config)
+    else:
+        data = Text(config)
     if saved:
-        require_same_tokenizer(saved["tokenizer"], data.tokenizer.spec, options.task or dataset, saved["source"])
+        name = config.get("task") or config["dataset"]
+        require_same_tokenizer(saved["tokenizer"], data.tokenizer.spec, name, saved["source"])
     return data
 
 
-def first_window(data: Mixture | Task, block_size: int) -> np.ndarray:
-    """Inputs (1, T) from the validation data, the same every time."""
-    if isinstance(data, Task):
-        return data.batch("val", 0, range(1))[0]
-    return data.parts[0].dataset.val.read(0, block_size)[None]
-
-
-def fingerprint(data: Mixture | Task) -> str:
-    """A hash that follows the data's content, not its place. It reads only a sample."""
-    digest = hashlib.sha256()
-    if isinstance(data, Task):
-        digest.update(data.batch("val", 0, range(16))[0].tobytes())
-    else:
-        for part in data.parts:
-            for tokens in part.dataset.train, part.dataset.val:
-                digest.update(f"{data.share(part)} {len(tokens)}".encode())
-                for start in range(0, len(tokens), max(1024, len(tokens) // 64)):
-                    digest.update(tokens.read(start, min(start + 1024, len(tokens))).tobytes())
-    return digest.hexdigest()[:16]
+def open_training_data(cfg: Any, saved: dict[str, Any]) -> Data:
+    """This also sets the two options of `cfg` that the data decides."""
+    data = open_data(asdict(cfg), saved)
+    cfg.block_size = data.longest
+    if isinstance(data, Text):
+        data.mixture.check(cfg.block_size)
+        cfg.dataset = data.mixture.absolute_name  # so that the run resumes from any folder
+        data.tokenizer = for_run(data.tokenizer.spec, saved.get("tokenizer"))
+    return data

@@ -6,16 +6,13 @@ from typing import Any, Literal
 
 import torch
 
-from nanocope.cli.errors import UserError, require
+from nanocope.cli.errors import UserError, quote, require
 from nanocope.configurator import PathText
 from nanocope.data.tokenization import Tokenizer
-from nanocope.hf import nanogpt, pretrained
 from nanocope.model import GPT, GPTConfig, ModelOptions
-from nanocope.tasks.synthetic import TASKS, saved_options
 from nanocope.training import checkpoint
-from nanocope.training.backend import require_possible
 
-OTHER_CODE = "use the code that saved it"
+GPT2_NAMES = "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
 ENCODINGS_OF = {  # the options that only some encodings read
     "length_correction": ("cope", "rel"),
     "rope_theta": ("rope",),
@@ -44,24 +41,34 @@ class SourceOptions:
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
+def is_pretrained(source: str | Path) -> bool:
+    return isinstance(source, str) and (source in GPT2_NAMES or source.startswith("hf:"))
+
+
 def load_state(source: str | Path) -> dict[str, Any]:
     """A checkpoint's path or a pretrained model's name, as what a best.pt holds."""
-    if source in pretrained.GPT2_NAMES:
-        state = pretrained.load_gpt2(str(source))
-    elif str(source).startswith("hf:"):
-        state = pretrained.load(str(source).removeprefix("hf:"))
+    if is_pretrained(source):
+        from nanocope.hf import pretrained
+
+        name = str(source)
+        if name in GPT2_NAMES:  # its table is empty, so it has no use for any one way of counting
+            return pretrained.load_gpt2(name) | {"source": name}
+        state = pretrained.load(name.removeprefix("hf:")) | {"source": name}
     else:
         path = Path(source)
         refuse_hugging_face_folder(path)
-        require(not path.is_dir(), f"init_from={path} is a folder; name a checkpoint, such as {path / 'ckpt.pt'}")
-        saved = checkpoint.read(path)
-        state = nanogpt.convert(saved, path) if checkpoint.is_nanogpts(saved) else checkpoint.checked(saved, path)
-    return state | {"source": str(source)}
+        require(
+            not path.is_dir(), f"{path} is a folder; name a checkpoint, as in --init_from={quote(path / 'ckpt.pt')}"
+        )
+        state = checkpoint.load(path)
+    checkpoint.check_code(state)
+    return state
 
 
 def refuse_hugging_face_folder(folder: Path) -> None:
     is_one = (folder / "config.json").exists() and not (folder / "ckpt.pt").exists()
-    require(not is_one, f"{folder} holds a model in Hugging Face's format; name it with --init_from=hf:{folder}")
+    name = quote(f"hf:{folder}")
+    require(not is_one, f"{folder} holds a model in Hugging Face's format; name it with --init_from={name}")
 
 
 def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, Any]:
@@ -72,30 +79,22 @@ def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, An
     if best.exists() and not latest.exists():
         return load_state(best)
     refuse_hugging_face_folder(Path(out_dir))
-    state = load_state(latest)
+    state = checkpoint.load(latest)
     if best.exists() and not state["config"].get("always_save_checkpoint", True):
-        return load_state(best)
+        state = checkpoint.load(best)
+    checkpoint.check_code(state)
     return state
 
 
 def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
     """The model in evaluation mode, with `changes` to its options."""
     model = GPT(model_config(state, changes))
-    require_possible(model.config, device, torch.float32)
-    differing = state["model"].keys() ^ model.state_dict().keys()
-    require(not differing, f"this model and model.py differ in {pretrained.some(differing)}; {OTHER_CODE}")
-    model.load_state_dict(state["model"])
+    checkpoint.load_weights(model, state["model"], state.get("source", "the checkpoint"))
     return model.to(device).eval()
 
 
-def known_model_args(state: dict[str, Any]) -> dict[str, Any]:
-    unknown = state["model_args"].keys() - {field.name for field in fields(GPTConfig)}
-    require(not unknown, f"this model has options that model.py lacks ({', '.join(sorted(unknown))}); {OTHER_CODE}")
-    return state["model_args"]
-
-
 def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
-    saved, tokenizer = known_model_args(state), state["tokenizer"]
+    saved, tokenizer = state["model_args"], state["tokenizer"]
     n_tokens = min(tokenizer["vocab_size"], saved["vocab_size"])
     here: dict[str, Any] = {"n_tokens": n_tokens, "eot": tokenizer["eot"], "attn": "auto"}
     try:
@@ -107,9 +106,10 @@ def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
         require(applies or not changes.get(name), f"{name} does nothing to a model with pos={config.pos}; drop it")
 
     # A task's older checkpoint has no train_length, and its block_size is that of the longest split.
-    task = state["config"].get("task")
-    if task in TASKS and not config.train_length and (config.length_correction or config.rope_factor > 1):
-        config.train_length = TASKS[task](saved_options(state["config"]), "").longest_trained
+    if state["config"].get("task") and not config.train_length and (config.length_correction or config.rope_factor > 1):
+        from nanocope.tasks import open_task
+
+        config.train_length = open_task(state["config"] | {"dataset": ""}).longest_trained
     return config
 
 

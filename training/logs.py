@@ -1,22 +1,31 @@
-"""What a run shows and records: the progress bar or plain lines, log.jsonl, and Weights & Biases."""
+"""What a run shows and records: its opening lines, its progress, log.jsonl, its code, and Weights & Biases."""
 
+import contextlib
 import datetime
+import difflib
+import hashlib
 import importlib.metadata
 import json
 import math
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
+from inspect import ismodule
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nanocope.cli.errors import extra
+from nanocope.cli.errors import extra, require
 from nanocope.model import GPT
+from nanocope.training.backend import attention_backend
+from nanocope.training.runtime import Runtime
+from nanocope.training.state import RunState
 
+ROOT = Path(__file__).resolve().parents[1]
 # Dense 16-bit TFLOP/s with float32 sums, from the makers' data sheets. The first name that matches counts.
 PEAK_TFLOPS = {
     "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
@@ -50,12 +59,28 @@ def environment(device: torch.device) -> dict[str, Any]:
     facts = {"python": platform.python_version(), "hardware": hardware(device), "threads": torch.get_num_threads()}
     for package in "torch", "triton", "numpy":
         facts[package] = next((d.version for d in importlib.metadata.distributions(name=package)), None)
-    command = ["git", "--git-dir", str(Path(__file__).parents[1] / ".git"), "rev-parse", "HEAD"]
+    return facts | {"commit": git("rev-parse", "HEAD").strip() or None}
+
+
+def git(*arguments: str) -> str:
+    """Its output, or nothing where there is no git or nanocope is no clone."""
     try:
-        facts["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
-    except OSError:  # no git
-        facts["commit"] = None
-    return facts
+        result = subprocess.run(["git", "--git-dir=.git", *arguments], cwd=ROOT, capture_output=True)
+    except OSError:
+        return ""
+    return "" if result.returncode else result.stdout.decode(errors="surrogateescape")
+
+
+def code_diff() -> bytes:
+    """From the commit to the code that runs. An imported file that git does not know stands in it whole."""
+    diff, known = git("diff-index", "--patch", "HEAD", "--", "*.py"), git("ls-files").splitlines()
+    paths = {Path(vars(module).get("__file__") or "") for module in list(sys.modules.values()) if ismodule(module)}
+    for path in sorted(path for path in paths if ROOT in path.parents[:2] and path.suffix == ".py"):
+        name = path.relative_to(ROOT).as_posix()
+        if name not in known:
+            lines = [line + "\n" for line in path.read_text("utf-8").splitlines()]
+            diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
+    return diff.encode(errors="surrogateescape")
 
 
 def flops_per_token(model: GPT) -> int:
@@ -79,34 +104,74 @@ def describe(figures: dict[str, float]) -> str:
     return ", ".join(parts)
 
 
-class Log:
+def announce(state: RunState, notes: list[str], compiled: bool, rt: Runtime) -> dict[str, Any]:
+    """Check the attention back end and describe the run. Returns the facts for the log's first line."""
+    model, config = state.model, state.config
+    choice = attention_backend(model.config, rt.device, rt.dtype)
+    facts = environment(rt.device) | {"ranks": rt.world, "attention": choice.name, "id": state.id, "data": state.data}
+
+    tokens = config["gradient_accumulation_steps"] * config["batch_size"] * config["block_size"]
+    rt.say(f"model: {sum(p.numel() for p in model.parameters()) / 1e6:.2f}M parameters, pos={model.config.pos}")
+    rt.say(f"device: {rt.world} x {rt.device.type} ({facts['hardware']}), {rt.dtype}, compile={compiled}")
+    for line in dict.fromkeys(rt.gather(f"attention: {choice.name} ({choice.reason})")):  # one slow rank holds up all
+        rt.say(line)
+    if config["sequence_parallel"] > 1:
+        rt.say(f"each window is split over {config['sequence_parallel']} ranks")
+    rt.say(f"tokens per step: up to {tokens:,}" if config["task"] else f"tokens per step: {tokens:,}")
+    source = config["task"] or config["dataset"]
+    rt.say(f"steps: {state.step:,} to {config['max_iters']:,}, on {source}, into {config['out_dir']}")
+    rt.say("\n".join(notes))
+    return facts | {"attention_reason": choice.reason}
+
+
+def memory_advice(options: dict[str, Any]) -> str:
+    if options["batch_size"] > 1:
+        remedy = "Lower batch_size ({batch_size}) and raise gradient_accumulation_steps by the same factor"
+    elif options["task"]:
+        remedy = "Lower task_size"
+    else:
+        remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
+    return "out of memory. " + remedy.format(**options) + ("" if options["recompute"] else ", or pass --recompute")
+
+
+def cut_log(path: Path, step: int) -> None:
+    """Keep the whole records up to this step. Later steps are about to be made again."""
+    partial = path.with_name(path.name + ".partial")
+    with path.open("rb") as old, partial.open("wb") as new:
+        for line in old:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    new.write(line.strip() + b"\n")
+    partial.replace(path)
+
+
+class Log(contextlib.AbstractContextManager):
     """A line of log.jsonl for each logged step. Every figure in it also goes to the screen and to wandb."""
 
-    def __init__(
-        self, path: Path, size: int, step: int, config: dict[str, Any], facts: dict[str, Any], speed_limit: float | None
-    ) -> None:
-        """`size` is the file's length at the checkpoint of `step`. `speed_limit` is the tokens/s at 100% MFU."""
+    def __init__(self, state: RunState, resumed: bool, facts: dict[str, Any], rt: Runtime) -> None:
+        config, out_dir = state.config, Path(state.config["out_dir"])
+        path = out_dir / "log.jsonl"
+        if path.exists() and resumed:
+            cut_log(path, state.step)
+        elif path.exists():  # a run that never saved may have left it
+            require(re.match(rb'{"step": 0,|$', path.read_bytes()), f"{path} is no run's log; choose another --out_dir")
+        if diff := code_diff():
+            facts = facts | {"diff": f"code-{hashlib.sha256(diff).hexdigest()[:8]}.diff"}
+            (out_dir / facts["diff"]).write_bytes(diff)
         self.opening: dict[str, Any] = {"run": facts | {"config": config}}  # goes into the first line
-        self.fault, self.speed_limit, self.steps = facts.get("attention_fault"), speed_limit, config["max_iters"]
-        self.wandb = None
+
+        self.wandb = self.bar = None
         if config["wandb_log"]:
-            self.wandb = extra("wandb").init(
-                project=config["wandb_project"],
-                name=config["wandb_run_name"],
-                id=facts["id"],
-                resume="allow",
-                dir=config["out_dir"],
-                config=config,
-                allow_val_change=True,
-            )
-        self.file = path.open("ab")  # noqa: SIM115
-        self.file.truncate(min(size, self.file.tell()))  # later steps are about to be made again
-        self.bar = None
+            names = dict(project=config["wandb_project"], name=config["wandb_run_name"], id=state.id)
+            self.wandb = extra("wandb").init(**names, resume="allow", dir=out_dir, config=config, allow_val_change=True)
         if sys.stdout.isatty():
             from tqdm import tqdm  # gpu_check.py trains on a bare torch, without it
 
-            self.bar = tqdm(total=self.steps, initial=step, file=sys.stdout, dynamic_ncols=True)
-        self.first_step, self.started = step, time.perf_counter()
+            self.bar = tqdm(total=config["max_iters"], initial=state.step, file=sys.stdout, dynamic_ncols=True)
+        peak = peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
+        self.speed_limit = peak and rt.world * peak / flops_per_token(state.model)  # tokens/s at 100% MFU
+        self.first_step, self.steps, self.started = state.step, config["max_iters"], time.perf_counter()
+        self.file = path.open("ab" if resumed else "wb")  # noqa: SIM115
 
     def write(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
         """`figures` are of the step that was just made. Either may be empty."""
@@ -114,12 +179,10 @@ class Log:
             self.bar.update(step - self.bar.n)
         if not figures and not evaluation:
             return
+        figures = {key: value for key, value in figures.items() if (key, value) != ("extra_token_loss", 0)}
         if figures and self.speed_limit:
-            figures = figures | {"mfu": 100 * figures["tokens_per_s"] / self.speed_limit}
-        record: dict[str, Any] = {key: float(value) for key, value in (figures | evaluation).items()}
-        record = {key: value for key, value in record.items() if math.isfinite(value)}  # JSON has no others
-        if evaluation and self.fault:
-            record["attention_fault"] = self.fault
+            figures["mfu"] = 100 * figures["tokens_per_s"] / self.speed_limit
+        record = {key: float(x) for key, x in (figures | evaluation).items() if math.isfinite(x)}  # JSON has no others
         self.file.write(json.dumps({"step": step} | record | self.opening).encode() + b"\n")
         self.file.flush()
         self.opening = {}
@@ -136,19 +199,14 @@ class Log:
             say(f"step {step}/{self.steps}: {describe(figures)}, {datetime.timedelta(seconds=round(left))} left")
         if evaluation:
             say(f"step {step}: {describe(evaluation)}")
-        if evaluation and self.fault:
-            say(f"WARNING: ATTENTION IS ON THE SLOWER EAGER PATH, since the self-check failed: {self.fault}")
         sys.stdout.flush()
 
-    def sync(self) -> int:
-        """Make the file durable, and return its length for the checkpoint."""
+    def sync(self) -> None:
         os.fsync(self.file.fileno())
-        return os.fstat(self.file.fileno()).st_size
 
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self.file.close()
         if self.wandb:
-            self.wandb.finish()
-            self.wandb = None
+            self.wandb.finish(exit_code=1 if failure else 0)
+        if self.bar is not None:
+            self.bar.close()

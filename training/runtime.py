@@ -4,26 +4,26 @@ import copy
 import datetime
 import importlib.util
 import os
+import random
 import re
 import shutil
 import signal
 import sysconfig
-import time
-import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from nanocope.cli.errors import UserError, require
-from nanocope.kernels.dispatch import interpreting
+from nanocope.cli.errors import UserError, require, warn
+from nanocope.data.loader import stable_hash
 
 GROUP_TIMEOUT = datetime.timedelta(minutes=30)  # the other ranks wait so long for rank 0 to save
-OLDER_CUDA = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
+WHEEL = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
 
 
 @dataclass(kw_only=True)
@@ -44,7 +44,7 @@ class Runtime:
             torch.cuda.set_device(self.device)
         # Sharp attention makes denormals, and they slow a CPU many times over. But one that stands in for a GPU
         # must keep them, as the kernels' floor does.
-        torch.set_flush_denormal(not interpreting())
+        torch.set_flush_denormal(os.environ.get("TRITON_INTERPRET") != "1")
 
     @property
     def cuda(self) -> bool:
@@ -65,17 +65,9 @@ class Runtime:
     def joined(self, backend: str) -> Iterator[None]:
         """Meet the other ranks, if torchrun started this process."""
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            backend = backend if backend != "auto" else "nccl" if self.cuda else "gloo"
-            require(self.cuda or backend != "nccl", "backend=nccl needs a GPU; use --backend=gloo")
-            require(dist.is_backend_available(backend), f"this torch has no backend={backend}; try gloo")
-            store, self.rank, self.world = next(dist.rendezvous("env://"))
-            if self.rank == 0:  # NCCL leaves this after a timeout, outside our prefix, and it would abort a restart
-                store.delete_key("exception_dump")
-            store = dist.PrefixStore(attempt_name(store, self.rank, self.world), store)
-            device_id = self.device if backend == "nccl" else None
-            dist.init_process_group(
-                backend, store=store, rank=self.rank, world_size=self.world, device_id=device_id, timeout=GROUP_TIMEOUT
-            )
+            from nanocope.training import ranks
+
+            self.rank, self.world = ranks.meet(backend, self.device)
         yield
         if self.world > 1:  # not after an error, when it could wait for ever on the others
             dist.destroy_process_group()
@@ -87,6 +79,15 @@ class Runtime:
         if self.world > 1:
             dist.all_reduce(total)
         return total.tolist()
+
+    def mean(self, figures: dict[str, torch.Tensor], **counts: int) -> dict[str, float]:
+        """Each scalar's mean over the ranks, in one wait for the device. A rank that lacks one counts as 0."""
+        own = dict(zip(figures, torch.stack(list(figures.values())).tolist(), strict=True))
+        means: dict[str, float] = {}
+        for theirs in self.gather(own | counts):
+            for name, value in theirs.items():
+                means[name] = means.get(name, 0) + value / self.world
+        return means
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value."""
@@ -107,11 +108,21 @@ class Runtime:
 
     def say(self, text: str) -> None:
         """Print once, however many ranks there are."""
-        if self.rank == 0:
+        if self.rank == 0 and text:
             print(text, flush=True)
 
     def autocast(self) -> AbstractContextManager:
         return nullcontext() if self.dtype == torch.float32 else torch.autocast(self.device.type, self.dtype)
+
+    def scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+
+    def seed(self, key: str) -> None:
+        """Every generator that a model might draw from."""
+        seed = stable_hash(key)
+        torch.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
 
     def to_device(self, array: object) -> torch.Tensor:
         """From pinned memory, the copy to a GPU does not hold up the host."""
@@ -119,30 +130,11 @@ class Runtime:
         return x.pin_memory().to(self.device, non_blocking=True) if self.cuda else x.to(self.device)
 
 
-def attempt_name(store: dist.Store, rank: int, world: int) -> str:
-    """A name that the ranks of this start share, and those of no earlier one.
-
-    torchrun's store outlives a restart, and would hand out dead ranks' addresses. Its count of restarts will not
-    do as the name, since each node keeps its own.
-    """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + 1800
-    if rank > 0:
-        store.set(f"hello {rank}", name)
-        name = store.get(f"reply {name}").decode()
-        store.add(name, 1)
-        return name
-    while store.add(name, 0) < world - 1:  # answer every greeting, stale ones too, until all have counted in
-        require(time.monotonic() < deadline, "not all ranks arrived; see the other nodes' output")
-        for other in range(1, world):
-            greeting = store.get(f"hello {other}").decode()
-            store.set(f"reply {greeting}", name)
-        time.sleep(0.02)
-    return name
-
-
 def find_device(name: str) -> torch.device:
     several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # each takes a GPU of its own, and gloo has no MPS
     mps = torch.backends.mps.is_available() and not several_ranks
+    if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi") and name.startswith(("auto", "cuda")):
+        warn(f"this torch is built for CPUs alone, as PyPI's is on Windows. To use the NVIDIA GPU: {WHEEL}cu130")
     if name == "auto":  # a GPU that torch cannot use is an error below, not a reason to train on the CPU
         name = "cuda" if torch.cuda.device_count() else "mps" if mps else "cpu"
     kind, _, number = name.partition(":")
@@ -165,7 +157,7 @@ def check_gpu(index: int) -> None:
     require(
         torch.cuda.is_available(),
         f"there is a GPU, but its driver cannot run this torch, which is built for CUDA {torch.version.cuda}. "
-        f"nvidia-smi shows the newest CUDA that it runs.\nUpdate the driver, pass --device=cpu, or: {OLDER_CUDA}",
+        f"nvidia-smi shows the newest CUDA that it runs.\nUpdate the driver, pass --device=cpu, or: {WHEEL}cu126",
     )
     major, minor = torch.cuda.get_device_capability(index)
     card = 10 * major + minor
@@ -175,7 +167,7 @@ def check_gpu(index: int) -> None:
     require(
         not targets or any(kind == "compute" or number // 10 == major for kind, number in older),
         f"this torch, built for CUDA {torch.version.cuda}, has no code for {torch.cuda.get_device_name(index)} "
-        f"(sm_{card}).\nPass --device=cpu, or: {'pip install --upgrade torch' if older else OLDER_CUDA}",
+        f"(sm_{card}).\nPass --device=cpu, or: {'pip install --upgrade torch' if older else WHEEL + 'cu126'}",
     )
 
 
@@ -208,3 +200,13 @@ def if_out_of_memory(message: str) -> Iterator[None]:
         if not out_of_memory(error):
             raise
         raise UserError(message) from error
+
+
+@contextmanager
+def if_compiling_fails() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error).__name__ not in ("BackendCompilerFailed", "InductorError"):  # torch keeps them private
+            raise
+        raise UserError(f"torch.compile failed ({str(error).splitlines()[0]}); pass --compile=False") from error
