@@ -58,6 +58,19 @@ def test_a_card_that_torch_has_no_code_for_is_named(card, capability, remedy):
     assert Runtime(DeviceOptions()).cuda
 
 
+def test_a_torch_for_cpus_beside_an_nvidia_card_names_the_wheel(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    for tool, device, warns in (
+        (None, "auto", False),
+        ("nvidia-smi.exe", "cpu", False),
+        ("nvidia-smi.exe", "auto", True),
+    ):
+        monkeypatch.setattr("shutil.which", {"nvidia-smi": tool}.get)
+        Runtime(DeviceOptions(device=device))
+        assert ("whl/cu130" in capsys.readouterr().err) == warns
+
+
 def test_denormals_are_flushed_unless_the_cpu_stands_in_for_a_gpu(monkeypatch):
     if not torch.set_flush_denormal(False):
         pytest.skip("this CPU cannot flush them")

@@ -13,7 +13,6 @@ import re
 import subprocess
 import sys
 import time
-from inspect import ismodule
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +72,10 @@ def git(*arguments: str) -> str:
 
 def code_diff() -> bytes:
     """From the commit to the code that runs. An imported file that git does not know stands in it whole."""
-    diff, known = git("diff-index", "--patch", "HEAD", "--", "*.py"), git("ls-files").splitlines()
-    paths = {Path(vars(module).get("__file__") or "") for module in list(sys.modules.values()) if ismodule(module)}
+    diff = git("diff-index", "--patch", "--diff-filter=a", "HEAD", "--", "*.py")  # all but added files
+    known = git("ls-tree", "-r", "--name-only", "HEAD").splitlines()
+    modules = [module for name, module in sys.modules.copy().items() if "." not in name or name.startswith("nanocope.")]
+    paths = {Path(getattr(module, "__file__", None) or "").resolve() for module in modules}
     for path in sorted(path for path in paths if ROOT in path.parents[:2] and path.suffix == ".py"):
         name = path.relative_to(ROOT).as_posix()
         if name not in known:

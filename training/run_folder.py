@@ -93,7 +93,7 @@ def locked(out_dir: Path) -> contextlib.AbstractContextManager:
 @contextlib.contextmanager
 def replacing(out_dir: Path) -> Iterator[None]:
     """The old run waits in a folder of its own, and is deleted only if the new one reaches its end."""
-    aside = unused(out_dir / "replaced")
+    aside, its_last_save = unused(out_dir / "replaced"), last_save(out_dir)
     print(f"The run that was here is in {aside}, and will be deleted when this one is complete.", flush=True)
     aside.mkdir()
     try:
@@ -108,7 +108,8 @@ def replacing(out_dir: Path) -> Iterator[None]:
                 path.replace(out_dir / path.name)
             aside.rmdir()
         raise
-    shutil.rmtree(aside)
+    if last_save(aside) == its_last_save:  # nobody has moved it or gone on with it
+        shutil.rmtree(aside, ignore_errors=True)
 
 
 def undo_later_steps(out_dir: Path, state: RunState, resumed_from: Path) -> None:

@@ -22,6 +22,7 @@ SHAPE = TABLE | {
     "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "norm", "norm_eps", "mlp", "mlp_width", "tie_embeddings",
     "bias", "pos", "cope_gate", "rel_max",
 }  # fmt: skip
+FOR_TRAINING = {"dropout", "init_std", "attn", "recompute"}  # model options that leave a trained model as it is
 FOR_ONE_CALL = {"out_dir", "init_from", "from_step", "overwrite", "eval_only"}  # never inherited
 FOR_ONE_RUN = {"device", "dtype", "compile", "backend", "attn", "sequence_parallel", "wandb_log"}  # not by a fine-tune
 
@@ -125,10 +126,9 @@ def fine_tune(start: Start, out_dir: Path, source: str, has_recipe: bool) -> Non
 
 def inherit(start: Start, options: Options, fixed: set[str]) -> None:
     """Take these of the checkpoint's options, and its model's. The arguments beat all but the `fixed` ones."""
-    of_training = {"dropout", "init_std", "attn", "recompute", "train_length"}  # the last as it was asked for
-    model = {option.name: option.default for option in fields(ModelOptions) if option.name not in of_training}
-    saved = options | {key: start.saved["model_args"].get(key, default) for key, default in model.items()}
-    saved["train_length"] = start.saved["config"].get("train_length")
+    automatic = {key: start.saved["config"].get(key) for key in ("train_length", "length_correction")}  # may stay auto
+    model = {option.name: option.default for option in fields(ModelOptions) if option.name not in FOR_TRAINING}
+    saved = options | {key: start.saved["model_args"].get(key, default) for key, default in model.items()} | automatic
     for key in start.options.keys() & saved.keys():
         own, asked = saved[key], start.given.get(key, saved[key])
         if key in fixed and asked not in (own, None):
