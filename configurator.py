@@ -72,7 +72,8 @@ def _read_flag(flag: str, rest: list[str], kinds: dict[str, Any]) -> Assignment:
     """--key=value, --key alone for True, or --key value, which takes the value out of `rest`."""
     key, equals, text = flag[2:].partition("=")
     key = key.replace("-", "_")
-    require(key in kinds, _unknown(key, kinds))
+    if key not in kinds:
+        raise UserError(_unknown(key, kinds))
     if not equals and bool in (kinds[key], *typing.get_args(kinds[key])):
         text = rest.pop(0) if rest and rest[0].lower() in _WORDS else "true"
     elif not equals:
@@ -94,7 +95,8 @@ def _read_file(name: str, kinds: dict[str, Any], so_far: dict[str, Any]) -> Iter
         raise UserError(f"{name}: {type(error).__name__}: {error}") from error
     for key, value in scope.items():
         if not (key.startswith("_") or callable(value) or inspect.ismodule(value)):
-            require(key in kinds, f"{name}: {_unknown(key, kinds)} (start a helper variable with _)")
+            if key not in kinds:
+                raise UserError(f"{name}: {_unknown(key, kinds)} (start a helper variable with _)")
             yield Assignment(key, _convert(key, value, kinds[key]), is_flag=False)
 
 

@@ -74,11 +74,11 @@ def code_diff() -> bytes:
     """From the commit to the code that runs. An imported file that git does not know stands in it whole."""
     diff = git("diff-index", "--patch", "--diff-filter=a", "HEAD", "--", "*.py")  # all but added files
     known = git("ls-tree", "-r", "--name-only", "HEAD").splitlines()
-    modules = [module for name, module in sys.modules.copy().items() if "." not in name or name.startswith("nanocope.")]
-    paths = {Path(getattr(module, "__file__", None) or "").resolve() for module in modules}
-    for path in sorted(path for path in paths if ROOT in path.parents[:2] and path.suffix == ".py"):
+    for path in sorted([*ROOT.glob("*.py"), *ROOT.glob("*/*.py")]):
         name = path.relative_to(ROOT).as_posix()
-        if name not in known:
+        module = name.removesuffix(".py").replace("/", ".")
+        is_imported = name == "train.py" or module in sys.modules or f"nanocope.{module}" in sys.modules
+        if is_imported and name not in known:
             lines = [line + "\n" for line in path.read_text("utf-8").splitlines()]
             diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
     return diff.encode(errors="surrogateescape")
