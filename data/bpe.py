@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from nanocope.cli.errors import require
-from nanocope.data.tokenization import EOT, Tokenizer, from_json, tokenizers_package
+from nanocope.data.tokenization import EOT, HuggingFace, Tokenizer
+from nanocope.data.vocabulary import tokenizers_package
 
 SAMPLE = 1 << 24  # the most bytes that the trainer sees, which bounds its memory
 STRETCH = 2048  # characters sampled together. It also bounds a word, on whose length the trainer's time depends
@@ -50,4 +51,4 @@ def train(size: int, texts: Iterable[str]) -> Tokenizer:
         show_progress=False,
     )
     backend.train_from_iterator(sample(texts), trainer)
-    return from_json(f"bpe:{size}", backend.to_str(), EOT)
+    return HuggingFace(backend.get_vocab_size(), backend.token_to_id(EOT), name=f"bpe:{size}", json=backend.to_str())

@@ -13,11 +13,11 @@ from nanocope.data.documents import nonempty
 from nanocope.data.encoding import Chunk
 from nanocope.data.loader import Shard, Tokens
 from nanocope.data.output import DOWNLOADS, staged
-from nanocope.data.pipeline import Config, require_both, store, summarize
-from nanocope.data.records import json_texts, parquet_texts
+from nanocope.data.pipeline import Config, store, summarize
+from nanocope.data.records import columnar_texts, json_texts
 from nanocope.data.report import Report
 from nanocope.data.source_code import unix_lines
-from nanocope.data.split import Document, Plan, by_lot, divide, document_lot, given
+from nanocope.data.split import Document, Plan, divide, given
 from nanocope.data.tokenization import named
 
 SHAKESPEARE = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt"
@@ -32,18 +32,7 @@ CODEPARROT = "codeparrot/codeparrot-clean", "main"
 def fetch(config: Config, data_set: tuple[str, str], names: Iterable[str]) -> Iterator[Path]:
     repo, revision = data_set
     for name in names:
-        path = hub.download(repo, name, repo_type="dataset", revision=revision, cache_dir=config.folder / DOWNLOADS)
-        # The client checks only the size. Its first link is to the SHA-256 that the Hub announced;
-        # a second may lead on to a hash of another kind.
-        announced = path.readlink().name if path.is_symlink() else ""
-        if re.fullmatch("[0-9a-f]{64}", announced):
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-            if digest != announced:
-                path.resolve().unlink()
-                path.unlink()
-                raise UserError(f"{name} of {repo} came with the wrong SHA-256; run this again")
-        yield path
+        yield hub.download(repo, name, repo_type="dataset", revision=revision, cache_dir=config.folder / DOWNLOADS)
 
 
 def own_split(config: Config) -> None:
@@ -59,46 +48,46 @@ def shakespeare(config: Config) -> Plan:
         raise UserError(f"cannot download {SHAKESPEARE}: {cause}; run this again, or give a local file") from error
     intact = hashlib.sha256(response.content).hexdigest() == SHAKESPEARE_SHA256
     require(intact, f"{SHAKESPEARE} came with the wrong SHA-256; run this again, or give a local file")
-    text = Document([response.content.decode()])
-    return divide(lambda _: iter([text]), config.val_fraction or 0.1)
+    document = [response.content.decode()]
+    return divide(lambda _: [document], config.val_fraction or 0.1)
 
 
 def wikitext103(config: Config) -> Plan:
-    def read(split: str, count: int) -> Iterator[str]:
+    def read(split: str, count: int) -> Iterator[Document]:
         names = (f"wikitext-103-raw-v1/{split}-{i:05}-of-{count:05}.parquet" for i in range(count))
-        return articles(line for path in fetch(config, WIKITEXT, names) for line in parquet_texts(path, "text"))
+        return articles(line for path in fetch(config, WIKITEXT, names) for line in columnar_texts(path, "text"))
 
     own_split(config)
-    return given(lambda: read("train", 2), lambda: read("validation", 1))
+    return given(lambda _: read("train", 2), lambda _: read("validation", 1))
 
 
-def articles(lines: Iterable[str]) -> Iterator[str]:
+def articles(lines: Iterable[str]) -> Iterator[Document]:
     """An article starts at " = Title = ". Some formulas look the same, but follow no blank line."""
     article: list[str] = []
     for line in lines:
         title = re.fullmatch(r" = [^=].* = \s*", line)
         if title and any(map(str.strip, article)) and not article[-1].strip():
-            yield "".join(article)
+            yield article
             article = []
         article.append(line)
-    yield "".join(article)
+    yield article
 
 
 def fineweb_edu(config: Config) -> Plan:
     def read(report: Report) -> Iterator[Document]:
         for path in fetch(config, FINEWEB_EDU, (f"sample/10BT/{i:03}_00000.parquet" for i in range(14))):
-            yield from nonempty(parquet_texts(path, "text"), path, report)
+            yield from nonempty(columnar_texts(path, "text"), path, report)
 
-    return by_lot(read, config.val_fraction or 0.01, document_lot)  # 100M tokens, as fineweb has
+    return divide(read, config.val_fraction or 0.01)  # 100M tokens, as fineweb has
 
 
 def codeparrot(config: Config) -> Plan:
-    def read(numbers: Iterable[int]) -> Iterator[str]:
+    def read(numbers: Iterable[int]) -> Iterator[Document]:
         for path in fetch(config, CODEPARROT, (f"file-{i:012}.json.gz" for i in numbers)):
-            yield from map(unix_lines, json_texts(path, "content"))
+            yield from ([unix_lines(text)] for text in json_texts(path, "content"))
 
     own_split(config)
-    return given(lambda: read(range(1, 54)), lambda: read([54]))
+    return given(lambda _: read(range(1, 54)), lambda _: read([54]))
 
 
 def copy_fineweb(config: Config) -> None:
@@ -109,8 +98,9 @@ def copy_fineweb(config: Config) -> None:
         for split, numbers in ("val", [0]), ("train", range(1, 104)):
             room = config.limit
             for path in fetch(config, FINEWEB, (f"fineweb_{split}_{i:06}.bin" for i in numbers)):
-                require(Shard(path).header, f"{path} is not an llm.c shard; delete it and run this again")
-                tokens = Tokens([Shard(path)], gpt2.vocab_size)
+                shard = Shard(path)
+                require(shard.header, f"{path} is not an llm.c shard; delete {config.folder / DOWNLOADS} and retry")
+                tokens = Tokens([shard], gpt2.vocab_size)
                 stop = min(len(tokens), room)
                 for start in range(0, stop, 1 << 20):
                     yield split, tokens.read(start, min(start + (1 << 20), stop))
@@ -121,6 +111,5 @@ def copy_fineweb(config: Config) -> None:
     own_split(config)
     require(config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu")
     with staged(config.folder, config.overwrite) as scratch:
-        outcome = store(scratch, gpt2, chunks())
-        require_both(outcome)
-    summarize(config.folder, outcome)
+        tokens, documents = store(scratch, gpt2, chunks())
+    summarize(config.folder, gpt2, tokens, documents)

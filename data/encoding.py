@@ -13,36 +13,27 @@ from nanocope.data.split import Part, Plan
 from nanocope.data.tokenization import PIECE, pieces
 
 Chunk = tuple[str, np.ndarray]  # a split's name, and ids for it
-Batch = list[tuple[str, tuple[str, str] | None]]  # a split's name, and one of `pieces` or None for end-of-text
+Batch = list[tuple[str, tuple[str, str] | np.ndarray]]  # a split's name, and one of `pieces` or ids that are known
 Encode = Callable[[str, str], np.ndarray]  # as Tokenizer.encode_after
+Frame = tuple[list[int], list[int]]  # the ids before and after each document
 
 
-def count_tokens(encode: Encode, text: str) -> int:
-    return sum(len(encode(before, piece)) for before, piece in pieces([text]))
-
-
-def rooms(plan: Plan, limit: int) -> dict[str, int]:
-    """The most tokens that each split takes."""
-    return {"train": limit, "val": max(1, round(limit * plan.fraction / (1 - plan.fraction)))}
-
-
-def tokenize(plan: Plan, encode: Encode, eot: int | None, limit: int, report: Report) -> Iterator[Chunk]:
-    """The plan's ids, in order, up to `limit` of them for training. Each document ends with `eot`, if given."""
-    end = np.array([] if eot is None else [eot], np.uint32)
+def tokenize(plan: Plan, encode: Encode, frame: Frame, limit: int, report: Report) -> Iterator[Chunk]:
+    """The plan's ids, in order: up to `limit` of them for training, and for validation in proportion."""
+    fraction = plan.fraction or 0.5
+    room = {"train": limit, "val": max(1, round(limit * fraction / (1 - fraction)))}
 
     def work(batch: Batch) -> list[Chunk]:
         ids: dict[str, list[np.ndarray]] = {}
         for split, piece in batch:
-            ids.setdefault(split, []).append(end if piece is None else encode(*piece))
+            ids.setdefault(split, []).append(encode(*piece) if isinstance(piece, tuple) else piece)
         return [(split, np.concatenate(arrays)) for split, arrays in ids.items()]
-
-    room = rooms(plan, limit)
 
     def wanted(split: str, blocks: Iterable[str]) -> Part:
         return split, itertools.takewhile(lambda _: room[split], blocks)
 
     for splits, parts in plan.passes.items():
-        jobs = batches(itertools.starmap(wanted, parts(report)))
+        jobs = batches(itertools.starmap(wanted, parts(report)), ([], []) if plan.single else frame)
         for split, ids in itertools.chain.from_iterable(in_threads(work, jobs)):
             ids = ids[: room[split]]
             if len(ids):
@@ -52,18 +43,20 @@ def tokenize(plan: Plan, encode: Encode, eot: int | None, limit: int, report: Re
                 break
 
 
-def batches(parts: Iterable[Part]) -> Iterator[Batch]:
+def batches(parts: Iterable[Part], frame: Frame) -> Iterator[Batch]:
     """Cut long documents and gather short ones, so that each batch is worth a thread's while."""
+    start, end = (np.array(ids, np.uint32) for ids in frame)
     batch: Batch = []
     size = 0
     for split, blocks in parts:
+        batch.append((split, start))
         for before, piece in pieces(blocks):
             if size >= PIECE:
                 yield batch
                 batch, size = [], 0
             batch.append((split, (before, piece)))
-            size += len(piece) + 1
-        batch.append((split, None))
+            size += len(piece) + 64  # and its own cost
+        batch.append((split, end))
     yield batch
 
 

@@ -8,15 +8,15 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Iterator
+import sys
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data.tokenization import Ids, Tokenizer, Words, characters, from_spec, named
+from nanocope.data.tokenization import Tokenizer, from_spec, named
 
 VERSION = 1  # of meta.json
 SPLITS = ("train", "val")
@@ -27,11 +27,14 @@ LLMC_GPT2, LLMC_LLAMA = 20240520, 20240801
 
 
 class Shard:
-    """One file of token ids, bare or behind llm.c's header."""
+    """One file of token ids, bare or behind llm.c's header. It stays open, so a run outlives its replacement."""
 
     def __init__(self, path: Path, dtype: str = "uint16") -> None:
-        self.path, self.dtype, self.size = path, np.dtype(DTYPES[dtype]), path.stat().st_size
-        magic, version, count = np.fromfile(path, "<i4", 3).tolist() if self.size >= 12 else (0, 0, 0)
+        self.path, self.dtype = path, np.dtype(DTYPES[dtype])
+        self.file = path.open("rb", buffering=0)
+        weakref.finalize(self, self.file.close)
+        self.size, self.head = self.identity()
+        magic, version, count = np.frombuffer(self.head, "<i4", 3).tolist() if self.size >= 12 else (0, 0, 0)
         require((magic, version) != (LLMC_LLAMA, 7), f"{path} holds Llama 3 tokens; use llm.c's GPT-2 shards")
         self.header = LLMC_HEADER if magic == LLMC_GPT2 else 0
         require(not self.header or version == 1, f"{path} has llm.c's version {version}; only 1 is known")
@@ -39,13 +42,16 @@ class Shard:
         require(not spare, f"{path} is truncated in the middle of a token; prepare or copy it again")
         require(not self.header or count == self.length, truncated(path, self.length, count))
 
+    def identity(self) -> tuple[int, bytes]:
+        """The size and the first bytes. They show a file written over in place, as nanoGPT's scripts do."""
+        self.file.seek(0)
+        return os.fstat(self.file.fileno()).st_size, self.file.read(4096)
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        # Read, not mapped: the pages of a map add up in the process's memory.
-        with open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size != self.size:
-                raise UserError(f"{self.path} changed while in use; prepare new data in another folder")
-            file.seek(self.header + start * self.dtype.itemsize)
-            return np.frombuffer(file.read((stop - start) * self.dtype.itemsize), self.dtype)
+        if self.identity() != (self.size, self.head):
+            raise UserError(f"{self.path} changed while in use; put it back, and write new data to another folder")
+        self.file.seek(self.header + start * self.dtype.itemsize)  # not mapped: a map's pages add up in memory
+        return np.frombuffer(self.file.read((stop - start) * self.dtype.itemsize), self.dtype)
 
 
 class Tokens:
@@ -121,8 +127,11 @@ def open_dataset(name: str | Path) -> Dataset:
     for split in SPLITS:
         paths = shard_paths(folder, split)
         require(paths, f"dataset {folder} has no {split}.bin; make it with data/prepare_text.py")
-        if dtype is None:
+        if dtype is None and np.fromfile(paths[0], "<i4", 1).tolist() != [LLMC_GPT2]:
+            from nanocope.data.undeclared import require_uint16
+
             require_uint16(paths[0], tokenizer.vocab_size)
+        allow_open_files(len(paths))
         tokens = Tokens([Shard(path, dtype or "uint16") for path in paths], tokenizer.vocab_size)
         count = counts.get(split, len(tokens))
         require(count == len(tokens), truncated(paths[-1], len(tokens), count))
@@ -131,43 +140,14 @@ def open_dataset(name: str | Path) -> Dataset:
     return Dataset(folder, tokenizer, *splits)
 
 
-def require_uint16(path: Path, vocab_size: int) -> None:
-    """Nothing declares the width of these ids. Read at the wrong one, they may still lie in the vocabulary."""
-    raw = np.fromfile(path, np.uint8, 1 << 17)
-    if raw[:4].tobytes() == LLMC_GPT2.to_bytes(4, "little"):
-        return
-    ids = raw[: len(raw) // 2 * 2].view("<u2")
-    dtype = apparent_dtype(ids)
-    if dtype != "uint16":
-        problem = f"seems to hold {dtype} ids, not uint16"
-    elif path.stat().st_size % 2:
-        dtype, problem = "uint8", "is truncated in the middle of a token, or holds uint8 ids"
-    elif ids.max(initial=0) >= vocab_size:
-        problem = f"holds token id {ids.max()}, outside the vocabulary of {vocab_size}, or its ids are not uint16"
-    else:
-        return
-    meta: dict[str, object] = {"version": VERSION, "dtype": dtype}
-    if not (path.parent / "meta.pkl").exists():
-        meta["tokenizer"] = "byte" if dtype == "uint8" else "gpt2"
-    raise UserError(
-        f"{path} {problem}; declare the dtype ({', '.join(DTYPES)}) and the tokenizer in "
-        f"{path.parent / 'meta.json'}, as in {json.dumps(meta)}"
-    )
+def allow_open_files(more: int) -> None:
+    """A process may start with room for only 256, and FineWeb's larger sample has a thousand shards."""
+    if more > 1 and sys.platform != "win32":
+        import resource
 
-
-def apparent_dtype(ids: np.ndarray) -> str:
-    """What a file seems to hold, given its start as uint16. Only a clear sign speaks against uint16."""
-    if len(ids) < 32 or len(np.unique(ids)) < 5:
-        return "uint16"
-    # Wider ids show as pairs whose upper half is 0, or next to it in the largest vocabularies.
-    if ids[1::2].max() < 4:
-        return "int32" if ids[2::4].any() else "int64"
-    # In real uint16 the lower bytes take all values, and the upper ones are often small. In uint8 the two are alike.
-    lower, upper = (np.bincount(half, minlength=256) / len(ids) for half in (ids % 256, ids // 256))
-    alike = np.abs(lower - upper).sum() < 0.4 and np.count_nonzero(lower) < 200
-    text = ids.tobytes().decode(errors="replace")[:-1]  # the last character may be cut
-    is_text = "\ufffd" not in text and min(text) >= "\t"
-    return "uint8" if alike or is_text else "uint16"
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OverflowError):  # at the hard limit, opening says what is wrong
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + more if soft > 0 else soft, hard))
 
 
 def shard_paths(folder: Path, split: str) -> list[Path]:
@@ -178,51 +158,25 @@ def shard_paths(folder: Path, split: str) -> list[Path]:
     return [folder / name for *_, name in sorted((m[1] or "", int(m[2] or 0), m[0]) for m in matches if m)]
 
 
-class PlainUnpickler(pickle.Unpickler):
-    """A pickle can run code only through the names it imports, and this one imports none."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
-
-
 def describe(folder: Path) -> tuple[Tokenizer, str | None, dict[str, int]]:
     """The tokenizer, and the dtype and the lengths of the splits where they are on record."""
     path = folder / "meta.json"
-    if not path.exists():
-        return nanogpt_tokenizer(folder), None, {}
-    with reading(path):
-        meta = json.loads(path.read_bytes())
-        require(meta["version"] <= VERSION, f"format {meta['version']} needs a newer nanocope")
-        require(meta["dtype"] in DTYPES, f"dtype {meta['dtype']} is none of {', '.join(DTYPES)}")
+    try:
+        meta = {}
+        if path.exists():
+            meta = json.loads(path.read_bytes())
+            require(meta["version"] <= VERSION, f"format {meta['version']} needs a newer nanocope")
+            require(meta["dtype"] in DTYPES, f"dtype {meta['dtype']} is none of {', '.join(DTYPES)}")
         if "tokenizer" not in meta:
-            tokenizer = nanogpt_tokenizer(folder)
+            from nanocope.data.undeclared import nanogpt_tokenizer
+
+            path = folder / "meta.pkl"
+            tokenizer = nanogpt_tokenizer(path)
         elif isinstance(meta["tokenizer"], str):  # written by hand
             tokenizer = named(meta["tokenizer"])
         else:
             tokenizer = from_spec(meta["tokenizer"])
-        return tokenizer, meta["dtype"], dict(meta.get("tokens", {}))
-
-
-def nanogpt_tokenizer(folder: Path) -> Tokenizer:
-    path, gpt2 = folder / "meta.pkl", named("gpt2")
-    if not path.exists():  # nanoGPT and llm.c write nothing for GPT-2 tokens
-        return gpt2
-    with reading(path), path.open("rb") as file:
-        meta = dict(PlainUnpickler(file).load())
-        itos = meta.get("itos") or {i: token for token, i in meta.get("stoi", {}).items()}
-        if not isinstance(itos, dict):
-            itos = dict(enumerate(itos))
-        tokens: list[Any] = [itos.get(i) for i in range(len(itos))]
-        if tokens and all(isinstance(token, str) for token in tokens):
-            return characters("".join(tokens)) if all(len(token) == 1 for token in tokens) else Words(tokens)
-        size = int(meta["vocab_size"])
-        return gpt2 if size == gpt2.vocab_size else Ids(size, None, name="ids")
-
-
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
+        return tokenizer, meta.get("dtype"), dict(meta.get("tokens", {}))
     except (pickle.UnpicklingError, EOFError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"cannot use {path}: {cause}; mend it, or prepare the data again") from error

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nanocope.cli.errors import require
+from nanocope.cli.errors import quote, require
 from nanocope.data.loader import Dataset, open_dataset
 from nanocope.data.tokenization import Tokenizer, same_tokenizer
 
@@ -77,7 +77,7 @@ def open_mixture(name: str) -> Mixture:
         require(
             same_tokenizer(first.tokenizer.spec, dataset.tokenizer.spec),
             f"the parts of a dataset must share a tokenizer, and those of {first.folder} and {dataset.folder} differ. "
-            f"Prepare the latter again with --tokenizer=like:{first.folder}",
+            f"Prepare the latter again with --tokenizer={quote(f'like:{first.folder}')}",
         )
         parts.append(Part(folder.relative_to(common).as_posix(), weight, dataset))
     return Mixture(parts)

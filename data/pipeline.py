@@ -1,21 +1,21 @@
 """What the two scripts share: their flags, and the way from documents to token files."""
 
 import io
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from nanocope.cli.errors import UserError, require
-from nanocope.data.encoding import Chunk, Encode, count_tokens, rooms, tokenize
+from nanocope.cli.errors import UserError, require, warn
+from nanocope.data.encoding import Chunk, tokenize
 from nanocope.data.output import staged, write
-from nanocope.data.report import Report
-from nanocope.data.split import PROMISE, Plan, is_fair
+from nanocope.data.report import Report, listing
+from nanocope.data.split import Plan
 from nanocope.data.tokenization import Tokenizer
 from nanocope.data.tokenizer_choice import tokenizer_maker
 
@@ -27,8 +27,9 @@ class Config:
     paths: list[str] = field(default_factory=list)  # files, folders and globs
     out_dir: str = ""  # the folder for train.bin, val.bin and meta.json; required
     tokenizer: str = "gpt2"  # byte, char, bpe:4096, hf:NAME, like:DATA_OR_RUN, or a tiktoken encoding
-    val_fraction: float | None = None  # the share held out; auto is 0.1, or what the source has
-    max_tokens: int | None = None  # the most training tokens, with val in proportion; auto takes all
+    val: list[str] = field(default_factory=list)  # the files, folders and globs to validate on, with commas between
+    val_fraction: float | None = None  # or else the share held out; auto is 0.1, or the data set's own split
+    max_tokens: int | None = None  # the most training tokens, with val in proportion (as many, if it is given)
     encoding: str = "utf-8"  # of files that do not declare theirs
     overwrite: bool = False  # replace the prepared data in out_dir
 
@@ -37,6 +38,10 @@ class Config:
         fraction, limit = self.val_fraction, self.max_tokens
         require(fraction is None or 0 < fraction < 1, f"val_fraction must lie between 0 and 1, not {fraction}")
         require(limit is None or limit > 0, f"max_tokens must be positive, not {limit}")
+        require(not self.val or self.paths, "--val goes with paths of your own; give those, or drop it")
+        require(not self.val or fraction is None, "give either --val or --val_fraction, not both")
+        if os.path.exists(os.path.expanduser(",".join(self.val))):  # one path, with commas in its name
+            self.val = [",".join(self.val)]
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding)
         except LookupError:
@@ -51,90 +56,57 @@ class Config:
         return self.max_tokens or sys.maxsize
 
 
-@dataclass
-class Outcome:
-    tokenizer: Tokenizer
-    tokens: dict[str, int]  # by split
-    documents: Counter[str]
-
-    @property
-    def val_share(self) -> float:
-        return self.tokens["val"] / max(1, sum(self.tokens.values()))
-
-
 def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
+    report = Report()
     with staged(config.folder, config.overwrite) as scratch:
         make_tokenizer = tokenizer_maker(config.tokenizer, config.limit)  # fails before a long download
         plan = make_plan()
         tokenizer, encode = make_tokenizer(plan)
-        outcome, report = follow(plan, tokenizer, encode, config.limit, scratch)
+        if plan.single:
+            tokenizer = tokenizer.for_one_text()
+        chunks = tokenize(plan, encode, (tokenizer.start, tokenizer.end), config.limit, report)
+        tokens, documents = store(scratch, tokenizer, chunks)
 
-        # The plan went by characters. Should the tokens miss val_fraction, plan again by tokens.
-        if plan.redo and misses_fraction(plan, outcome, config.limit):
-            plan = plan.redo(partial(count_tokens, encode))
-            tokenizer, encode = make_tokenizer(plan)
-            outcome, report = follow(plan, tokenizer, encode, config.limit, scratch)
-        require_both(outcome)
-
-    summarize(config.folder, outcome)
-    print(f"split: {plan.method}, with {outcome.val_share:.1%} of the tokens in val")
-    if report.used.counts:
-        print(f"read: {report.used}")
-    print("skipped:", "\n         ".join(report.skipped.entries()))
-    if plan.redo and misses_fraction(plan, outcome, config.limit):
-        warn(f"the documents are too few, short or alike to hold out --val_fraction={plan.fraction}; give more")
+    summarize(config.folder, tokenizer, tokens, documents)
+    share = tokens["val"] / sum(tokens.values())
+    print(f"split: {plan.method}, with {share:.1%} of the tokens in val")
+    if report.used:
+        print(f"read: {listing(report.used)}")
+    print("skipped:", listing(report.skipped, "\n         "))
+    if plan.fraction and not (0.5 <= share / plan.fraction <= 2 and (1 - share) / (1 - plan.fraction) <= 2):
+        warn(f"val has {share:.1%} of the tokens, far from --val_fraction={plan.fraction}; to choose, pass --val=FILES")
     if tokenizer.eot is None and not plan.single:
         warn("this tokenizer has no end-of-text token, so nothing separates the documents")
 
 
-def follow(plan: Plan, tokenizer: Tokenizer, encode: Encode, limit: int, folder: Path) -> tuple[Outcome, Report]:
-    report = Report()
-    eot = None if plan.single else tokenizer.eot
-    return store(folder, tokenizer, tokenize(plan, encode, eot, limit, report)), report
-
-
-def misses_fraction(plan: Plan, outcome: Outcome, limit: int) -> bool:
-    is_full = outcome.tokens == rooms(plan, limit)  # both splits have all that max_tokens allows
-    return not is_full and not is_fair(outcome.val_share, plan.fraction, PROMISE)
-
-
-def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Outcome:
-    """Write the chunks, showing progress."""
+def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[dict[str, int], Counter[str]]:
+    """Write the chunks, showing progress. Returns each split's numbers of tokens and of documents."""
     documents: Counter[str] = Counter()
-    unfinished = {}
+    uncounted = {}  # whether the split ends in a document whose mark has not come
+    mark = tokenizer.start[0] if tokenizer.start else tokenizer.eot
 
     def watched() -> Iterator[Chunk]:
         with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False) as bar:
             for split, ids in chunks:
-                documents[split] += int(np.count_nonzero(ids == tokenizer.eot))
-                unfinished[split] = ids[-1] != tokenizer.eot
+                documents[split] += int(np.count_nonzero(ids == mark))
+                uncounted[split] = not tokenizer.start and ids[-1] != mark
                 bar.update(len(ids))
                 yield split, ids
 
-    counts = write(folder, tokenizer, watched())
-    documents.update(split for split in unfinished if unfinished[split])
-    return Outcome(tokenizer, counts, documents)
-
-
-def require_both(outcome: Outcome) -> None:
-    for split, count in outcome.tokens.items():
+    tokens = write(folder, tokenizer, watched())
+    for split, count in tokens.items():
         require(
-            count,
-            f"nothing is left for the {split} split: the documents are too few, too short or all the same; "
-            "give more text, or another --val_fraction",
+            count, f"nothing is left for the {split} split; give more text, or name the validation files with --val"
         )
+        documents[split] += int(uncounted[split])
+    return tokens, documents
 
 
-def summarize(folder: Path, outcome: Outcome) -> None:
-    tokenizer, counts, documents = outcome.tokenizer, outcome.tokens, outcome.documents
+def summarize(folder: Path, tokenizer: Tokenizer, tokens: dict[str, int], documents: Counter[str]) -> None:
     print(f"{folder}: {tokenizer.spec['name']} tokenizer, vocabulary of {tokenizer.vocab_size:,}")
-    for split, count in counts.items():
+    for split, count in tokens.items():
         noun = "document" if documents[split] == 1 else "documents"
         print(f"{split}: {count:,} tokens, {documents[split]:,} {noun}")
-    few = [f"{split} has only {count:,} tokens" for split, count in counts.items() if count < FEW[split]]
+    few = [f"{split} has only {count:,} tokens" for split, count in tokens.items() if count < FEW[split]]
     if few:
         warn(f"{' and '.join(few)}: very few to learn or measure from, and block_size must be less; give more text")
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)

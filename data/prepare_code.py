@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -16,12 +16,12 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run
 from nanocope.configurator import configure
 from nanocope.data.corpora import codeparrot
-from nanocope.data.gitignore import Ignored, absolute
+from nanocope.data.gitignore import Ignored, is_checkout
 from nanocope.data.pipeline import Config, prepare
-from nanocope.data.report import Report
-from nanocope.data.source_code import LANGUAGES, VENDORED, read_sources
-from nanocope.data.split import Document, divide
-from nanocope.data.trees import expand, named_files, walk
+from nanocope.data.report import Tally
+from nanocope.data.source_code import LANGUAGES, VENDORED, Sources
+from nanocope.data.split import Plan, divide, given, unit_hash
+from nanocope.data.trees import expand, named_files, walk, walk_splits
 
 
 @dataclass
@@ -40,23 +40,8 @@ def _suffixes(languages: list[str]) -> set[str]:
     return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
 
 
-def _repository(folders: set[Path], path: Path) -> str:
-    """The name of the file's checkout, or else of the one among `folders` that holds it.
-
-    If there is just one, each folder in it counts as a repository.
-    """
-    below = path = absolute(path)
-    for folder in path.parents:
-        if (folder / ".git").exists():
-            return folder.name
-        if folder in folders:
-            return below.name if len(folders) == 1 and below != path else folder.name
-        below = folder
-    return path.parent.name
-
-
-def _trees(roots: list[Path], config: _CodeConfig, report: Report) -> Iterator[Document]:
-    suffixes, named = _suffixes(config.languages), named_files(config.paths)
+def _plan_trees(config: _CodeConfig) -> Plan:
+    suffixes, named = _suffixes(config.languages), named_files(config.paths + config.val)
     for path in sorted(named):
         wanted = not config.languages or path.suffix.lower() in suffixes
         require(wanted, f"{path} is in none of the --languages; leave it out, or add its suffix to them")
@@ -74,14 +59,39 @@ def _trees(roots: list[Path], config: _CodeConfig, report: Report) -> Iterator[D
             return "ignored"
         return "other language" if path.is_file() and path.suffix.lower() not in suffixes else ""
 
-    folders = {absolute(root) for root in roots if root.is_dir()}
-    if not folders:  # files, as from repos/**/*.py, stand for the folder that holds them all
-        folders = {Path(os.path.commonpath([absolute(root).parent for root in roots]))}
-    repository = partial(_repository, folders)
-    return read_sources(walk(roots, unwanted, report.skipped), report, config.encoding, named, repository)
+    skipped: Tally = Counter()
+    train, val = walk_splits(config.paths, config.val, unwanted, skipped)
+    sources = Sources(skipped, config.encoding, named)
+    fraction = config.val_fraction or 0.1
+    if config.val:
+        return given(partial(sources.read, train), partial(sources.read, val), "by --val")
+
+    # The checkouts in a named folder are held out whole, by a hash of their names. Until one is, files are.
+    collections = {root for root in expand(config.paths) if not is_checkout(root)}
+    names = {path: _checkout_name(path, collections) for path in train}
+    held_out = {name for name in names.values() if name and unit_hash(os.fsencode(name)) < fraction}
+    if not held_out:
+        return divide(partial(sources.read, train), fraction)
+    val = [path for path in train if names[path] in held_out]
+    train = [path for path in train if names[path] not in held_out]
+    require(train, f"all the repositories ({', '.join(held_out)}) fall to validation; name each to split it by file")
+    plan = given(partial(sources.read, train), partial(sources.read, val), "by repository")
+    plan.fraction = fraction
+    return plan
 
 
-def standard_library(report: Report) -> Iterator[Document]:
+def _checkout_name(path: Path, collections: set[Path]) -> str:
+    """Of the outermost checkout that holds the file and lies inside one of these folders, if there is one."""
+    name = ""
+    for folder in path.parents:
+        if folder in collections:
+            return name
+        if is_checkout(folder):
+            name = folder.name
+    return ""
+
+
+def _plan_stdlib(config: _CodeConfig) -> Plan:
     """Without its tests, which only some installations have."""
 
     def unwanted(root: Path, path: Path) -> str:
@@ -93,7 +103,9 @@ def standard_library(report: Report) -> Iterator[Document]:
             return "tests"
         return "vendored" if re.fullmatch(VENDORED, path.name) else ""
 
-    return read_sources(walk([Path(sysconfig.get_path("stdlib"))], unwanted, report.skipped), report)
+    skipped: Tally = Counter()
+    paths = list(walk([Path(sysconfig.get_path("stdlib"))], unwanted, skipped))
+    return divide(partial(Sources(skipped).read, paths), config.val_fraction or 0.1)
 
 
 def main(argv: list[str]) -> None:
@@ -104,8 +116,7 @@ def main(argv: list[str]) -> None:
     if config.source == "codeparrot":
         prepare(config, partial(codeparrot, config))
     else:
-        read = partial(_trees, expand(config.paths), config) if config.paths else standard_library
-        prepare(config, partial(divide, read, config.val_fraction or 0.1))
+        prepare(config, partial(_plan_trees if config.paths else _plan_stdlib, config))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """python data/prepare_text.py [PATH ...] [--source=NAME] --out_dir=DIR"""
 
+import dataclasses
 import sys
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -9,28 +9,39 @@ from typing import Literal
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from nanocope.cli.errors import require, run
+from nanocope.cli.errors import require, run, warn
 from nanocope.configurator import configure
 from nanocope.data import corpora
-from nanocope.data.documents import Corpus
+from nanocope.data.documents import Corpus, Layout
 from nanocope.data.pipeline import Config, prepare
-from nanocope.data.split import Plan, divide
+from nanocope.data.split import Plan, divide, given
 
 _Source = Literal["shakespeare", "wikitext103", "fineweb_edu", "fineweb"]
 
 
-@dataclass
+@dataclasses.dataclass
 class _TextConfig(Config):
     """Turn plain text, JSON, CSV, Parquet and Arrow files, or a standard corpus, into training data."""
 
     source: _Source | None = None  # in place of paths: shakespeare, wikitext103, fineweb_edu or fineweb
     field: str | None = None  # the field or column that holds the text, such as body or doc.text; auto is text
-    quotes: bool = True  # False for a table in which a quotation mark is plain text, as in many TSV files
+    quotes: bool | None = None  # whether quotation marks enclose a table's cells; auto is True, unless in doubt
+    columns: list[str] = dataclasses.field(default_factory=list)  # of tables without a header, such as label,text
 
 
 def _plan_files(config: _TextConfig) -> Plan:
-    corpus = Corpus(config.paths, config.field, config.encoding, config.quotes)
-    return divide(corpus.read, config.val_fraction or 0.1)
+    corpus = Corpus(config.paths, config.val, Layout(config.field, config.encoding, config.quotes, config.columns))
+    train, val = partial(corpus.read, corpus.train), partial(corpus.read, corpus.val)
+    if not (corpus.val or config.val):
+        return divide(train, config.val_fraction or 0.1)
+    require(corpus.val, "--val names no text that can be read; check its paths")
+    if config.val_fraction:
+        warn(
+            "--val_fraction is not used, since the data set has its own validation split; or name only its train split"
+        )
+    plan = given(train, val, "by --val" if config.val else f"the data set's own, such as {corpus.val[0]} for val")
+    plan.single = list(corpus.formats.values()) == ["text", "text"]
+    return plan
 
 
 def main(argv: list[str]) -> None:

@@ -2,16 +2,16 @@
 
 import contextlib
 import hashlib
-import io
 import re
 import tokenize
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nanocope.cli.errors import UserError
 from nanocope.data.files import LFS_POINTER, marked_encoding, not_in_encoding
-from nanocope.data.report import Report
-from nanocope.data.split import Document
+from nanocope.data.report import Report, Tally
+from nanocope.data.split import Document, visible
 
 LANGUAGES = {
     "c": ".c .h",
@@ -57,34 +57,32 @@ class Unreadable(UserError):
         self.reason = reason  # for the summary
 
 
-def read_sources(
-    paths: Iterable[Path],
-    report: Report,
-    encoding: str = "utf-8",
-    named: Collection[Path] = (),
-    repository: Callable[[Path], str] = lambda _: "",
-) -> Iterator[Document]:
-    """Each text once. A `named` file is taken whoever wrote it, and stops the run if it cannot be read."""
-    seen = set()
-    for path in paths:
-        try:
-            text = read_source(path, encoding)
-        except Unreadable as error:
-            if path in named:
-                raise
-            report.skipped.add(error.reason, path)
-            continue
-        digest = hashlib.sha256(text.encode()).digest()[:16]
-        if not text.strip():
-            report.skipped.add("empty", path)
-        elif digest in seen:
-            report.skipped.add("duplicate", path)
-        elif path not in named and (reason := machine_made(path.name, text)):
-            report.skipped.add(reason, path)
-        else:
-            seen.add(digest)
-            report.used.add(path.suffix.lower() or "other", path)
-            yield Document((text,), repository(path))
+@dataclass
+class Sources:
+    skipped: Tally  # what the search for the files passed over
+    encoding: str = "utf-8"
+    named: Collection[Path] = ()  # these are taken whoever wrote them, and stop the run if they cannot be read
+    first_copies: dict[bytes, Path] = field(default_factory=dict)  # training is read first, and so keeps its text
+
+    def read(self, paths: list[Path], report: Report) -> Iterator[Document]:
+        report.skipped |= self.skipped
+        for path in paths:
+            try:
+                text = read_source(path, self.encoding)
+            except Unreadable as error:
+                if path in self.named:
+                    raise
+                report.skipped[error.reason, path.name] += 1
+                continue
+            if not text.strip():
+                report.skipped["empty", path.name] += 1
+            elif path not in self.named and (reason := machine_made(path.name, text)):
+                report.skipped[reason, path.name] += 1
+            elif self.first_copies.setdefault(hashlib.sha256(visible(text)).digest(), path) != path:
+                report.skipped["duplicate", path.name] += 1
+            else:
+                report.used[path.suffix.lower() or "other", path.name] += 1
+                yield [text]
 
 
 def read_source(path: Path, encoding: str) -> str:
@@ -99,18 +97,19 @@ def read_source(path: Path, encoding: str) -> str:
     try:
         text = raw.decode(encoding)
     except (UnicodeError, LookupError) as error:
-        raise (binary if b"\0" in raw else Unreadable(f"not {encoding}", not_in_encoding(path, encoding))) from error
+        other_encoding = Unreadable(f"not {encoding}", not_in_encoding(path, encoding, error))
+        raise (binary if b"\0" in raw else other_encoding) from error
     if "\0" in text:
         raise binary
     return unix_lines(text)
 
 
 def declared_encoding(raw: bytes) -> str | None:
-    """That of a coding line. Python's own reader settles its spellings, such as latin-1-unix."""
-    for line in raw[:1024].splitlines()[:2]:
-        if match := re.match(rb"(?:\s*#|.*-\*-).*?(coding[:=][ \t]*[-\w.]+)", line):
-            with contextlib.suppress(SyntaxError):  # a comment that only looks like one
-                return tokenize.detect_encoding(io.BytesIO(b"# " + match[1]).readline)[0]
+    """That of a coding line, as Python reads it."""
+    lines = raw[:1024].splitlines()[:2]
+    if any(b"coding" in line for line in lines):
+        with contextlib.suppress(SyntaxError):  # a comment that only looks like one
+            return tokenize.detect_encoding(iter(lines).__next__)[0]
     return None
 
 

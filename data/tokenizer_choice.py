@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data import bpe, hub
+from nanocope.data import bpe
 from nanocope.data.encoding import Encode, tokenize
 from nanocope.data.loader import describe, find_folder, shard_paths
 from nanocope.data.report import Report
@@ -33,8 +33,7 @@ def tokenizer_maker(name: str, limit: int) -> Callable[[Plan], tuple[Tokenizer, 
 def alphabet(limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
     """Read the text once more, to list its characters."""
     seen = np.zeros(NO_CHARACTER + 1, bool)
-    eot = None if plan.single else NO_CHARACTER
-    for _, points in tokenize(plan, lambda _, piece: code_points(piece), eot, limit, Report()):
+    for _, points in tokenize(plan, lambda _, piece: code_points(piece), ([], [NO_CHARACTER]), limit, Report()):
         seen[points] = True
     tokenizer = Characters("".join(map(chr, np.flatnonzero(seen[:-1]))), eot=not plan.single)
     # Text past max_tokens is encoded and dropped, and may hold characters that the rest lacks.
@@ -62,9 +61,8 @@ def trained(size: int, limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
 
 def stored_tokenizer(source: str) -> Tokenizer:
     """That of prepared data, of a run's folder, of a checkpoint or of an export."""
-    if source.startswith("hf:"):  # an export keeps the spec of a tokenizer that was no tokenizer.json
-        spec = hub.read_json(hub.model_file(source.removeprefix("hf:"), "config.json")).get("nanocope_tokenizer")
-        return from_spec(spec) if spec else named(source)
+    if source.startswith("hf:"):
+        return named(source)
     path = Path(source).expanduser()
     checkpoint = next((file for file in (path, path / "ckpt.pt", path / "best.pt") if file.is_file()), None)
     if checkpoint is None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from nanocope.cli.errors import require
 from nanocope.data.report import Tally
 
+Unwanted = Callable[[Path, Path], str]  # given a root and an entry at or below it, a reason to pass over the entry
+
 
 def expand(patterns: list[str]) -> list[Path]:
     """Globs are expanded here too: Windows does not, and a quoted ** reaches any depth."""
@@ -35,19 +37,28 @@ def named_files(patterns: list[str]) -> set[Path]:
     return {Path(path) for path in map(os.path.expanduser, patterns) if os.path.isfile(path)}
 
 
-def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: Tally) -> Iterator[Path]:
-    """Every file once, following links. `unwanted(root, path)` gives a reason to pass over an entry."""
+def walk_splits(
+    patterns: list[str], val_patterns: list[str], unwanted: Unwanted, skipped: Tally
+) -> tuple[list[Path], list[Path]]:
+    """The files of the paths and those of --val. One that is among both is for validation alone."""
+    val = list(walk(expand(val_patterns), unwanted, skipped))
+    held_out = {path.resolve() for path in val}
+    return [path for path in walk(expand(patterns), unwanted, skipped) if path.resolve() not in held_out], val
+
+
+def walk(roots: Iterable[Path], unwanted: Unwanted, skipped: Tally) -> Iterator[Path]:
+    """Every file once, following links."""
     seen: set[str] = set()
 
     def visit(root: Path, path: Path, above: tuple[str, ...]) -> Iterator[Path]:
         real = os.path.realpath(path)
         if reason := unwanted(root, path):
-            skipped.add(reason, path)
+            skipped[reason, path.name] += 1
         elif path.is_symlink() and any(Path(folder).is_relative_to(real) for folder in above):
-            skipped.add("link loop", path)
+            skipped["link loop", path.name] += 1
         elif real in seen:
             if path != root:  # a ** glob names a folder and all it holds
-                skipped.add("duplicate", path)
+                skipped["duplicate", path.name] += 1
         elif path.is_dir():
             seen.add(real)
             for name in sorted(os.listdir(path)):
@@ -56,7 +67,7 @@ def walk(roots: Iterable[Path], unwanted: Callable[[Path, Path], str], skipped: 
             seen.add(real)
             yield path
         else:  # realpath stops at a link that leads back to itself
-            skipped.add("link loop" if os.path.islink(real) else "broken link or special file", path)
+            skipped["link loop" if os.path.islink(real) else "broken link or special file", path.name] += 1
 
     for root in roots:
         yield from visit(root, root, ())

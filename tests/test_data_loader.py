@@ -12,6 +12,8 @@ from nanocope.data.loader import open_dataset, shuffled
 from nanocope.data.output import write
 from nanocope.data.tokenization import characters, from_spec, named
 
+pytest_plugins = ["test_data_support"]
+
 
 def bare(folder, train, val=range(100)):
     folder.mkdir(parents=True, exist_ok=True)
@@ -134,9 +136,35 @@ def test_damage_that_shows_later(tmp_path):
     train = open_dataset(bare(tmp_path, [0] * 100_000 + [60_000])).train
     with pytest.raises(UserError, match="token id 60000"):
         train.read(99_990, 100_001)
-    bare(tmp_path, [0] * 10)
-    with pytest.raises(UserError, match="changed while in use"):
-        train.read(0, 5)
+    os.utime(tmp_path / "train.bin", (1, 1))  # as against a purge of scratch space
+    assert train.read(0, 2).tolist() == [0, 0]
+    for ids in [1] * 100_001, [0] * 90_000:
+        bare(tmp_path, ids)  # in place
+        with pytest.raises(UserError, match="changed while in use"):
+            train.read(0, 5)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows refuses to replace an open file")
+@pytest.mark.parametrize("other", [TEXT.upper(), TEXT * 2], ids=["as long", "longer"])
+def test_open_data_outlives_other_data_prepared_over_it(text, save, other):
+    folder = text(save("a.txt", TEXT))
+    expected = open_dataset(folder).train.windows(8, 0, 0, 9), open_dataset(folder).val.read(0, 99)
+    data = open_dataset(folder)
+    text(save("a.txt", other))
+    assert np.array_equal(data.train.windows(8, 0, 0, 9), expected[0])
+    assert np.array_equal(data.val.read(0, 99), expected[1])
+
+
+def test_more_shards_than_a_process_may_open_at_first(tmp_path):
+    resource = pytest.importorskip("resource")
+    for name in ["val_0", *(f"train_{i}" for i in range(300))]:
+        (tmp_path / f"{name}.bin").write_bytes(llmc([1, 2]))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        assert len(open_dataset(tmp_path).train) == 600
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_no_data(tmp_path):

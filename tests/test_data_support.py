@@ -121,8 +121,6 @@ class Handler(http.server.BaseHTTPRequestHandler):
             status, body, headers = 206 if start else 200, whole[start:], {"ETag": hashlib.sha256(whole).hexdigest()}
         revision = self.path.partition("/resolve/")[2].partition("/")[0]
         headers |= {"Content-Length": len(body), "X-Repo-Commit": revision if len(revision) == 40 else "0" * 40}
-        if self.server.xet:
-            headers |= {"X-Xet-Hash": hashlib.sha3_256(body).hexdigest(), "X-Xet-Refresh-Route": self.server.url}
         self.send_response(status)
         for name, value in headers.items():
             self.send_header(name, str(value))
@@ -140,7 +138,6 @@ def server(monkeypatch, tmp_path):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.faults, server.log, server.pauses = {}, [], [], []
-        server.xet = False  # whether files are announced as lying in the Hub's own storage
         server.url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
         settings = dict(ENDPOINT=server.url, HUGGINGFACE_CO_URL_TEMPLATE=template, HF_HUB_CACHE=str(tmp_path / "hub"))

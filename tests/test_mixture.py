@@ -1,4 +1,5 @@
 import json
+import shlex
 from collections import Counter
 from fractions import Fraction
 
@@ -61,6 +62,15 @@ def test_mistakes_are_named(parts, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             open_mixture(name)
+
+
+def test_the_advice_to_share_a_tokenizer_pastes(parts, tmp_path):
+    prepare(tmp_path / "my data's")
+    with pytest.raises(UserError) as refusal:
+        open_mixture("my data's,code")
+    (flag,) = shlex.split(str(refusal.value).partition("again with ")[2])
+    prepare(tmp_path / "again", tokenizer=flag.removeprefix("--tokenizer="))
+    assert len(open_mixture("my data's,again").parts) == 2
 
 
 def test_a_run_has_a_loss_for_each_part_and_resumes_exactly_from_another_folder(parts, fit, monkeypatch):

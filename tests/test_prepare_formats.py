@@ -12,7 +12,7 @@ import pytest
 from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl, parquet
 
 from nanocope.cli.errors import UserError
-from nanocope.data import records
+from nanocope.data import records, tables
 
 pa = pytest.importorskip("pyarrow")
 pq = pytest.importorskip("pyarrow.parquet")
@@ -60,6 +60,9 @@ FORMS = {
     "a.tsv": lambda texts: table(texts, ("body", "id"), delimiter="\t"),
     "one column.csv": lambda texts: table(texts, ["body"], delimiter=";"),
     "survey.csv": lambda texts: table(texts, ("Row\nnumber", "body", "Why?\r\nSay, briefly"), delimiter=";"),
+    "titled.csv": lambda texts: b'Reviews, "all",,\n# Exported on, at, by\n\n' + table(texts),
+    "titled.tsv": lambda texts: b"Body\t\t\n\t\t\n" + table(texts, delimiter="\t"),
+    "titled column.csv": lambda texts: b"Exported,today\n" + table(texts, ["body"]),
     "joined.csv": lambda texts: table(texts[:9]) + table(texts[9:]),
     "a.Parquet": lambda texts: parquet(texts, "body"),
     "part-0": lambda texts: parquet(texts, "body"),
@@ -81,7 +84,7 @@ def test_formats_give_the_same_bytes(text, save, clean, name):
 def test_bare_strings_are_documents_unless_a_field_is_asked_for(text, save, clean):
     path = save("a.json", json.dumps(AWKWARD))
     assert files(text(path)) == clean
-    with pytest.raises(UserError, match="a.json, record 1 holds no object with a field 'body'"):
+    with pytest.raises(UserError, match="a.json, line 1, record 1 holds no object with a field 'body'"):
         text(path, "--field=body")
     save("a.json", '["positive", "negative"]'), save("b.jsonl", jsonl(AWKWARD, "body"))
     assert files(text(path.parent, "--field=body")) == clean
@@ -92,17 +95,48 @@ def test_text_files_give_the_same_bytes(text, save, clean):
     assert files(text(folder)) == clean
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress, zstd])
-def test_compression(text, save, clean, pack):
+@pytest.mark.parametrize("suffix, pack", dict(GZ=gzip.compress, bz2=bz2.compress, xz=lzma.compress, zst=zstd).items())
+def test_compression(text, save, clean, suffix, pack):
     for name in "a.JSONL", "array.json", "a.csv":
         data = FORMS[name](AWKWARD)
         packed = pack(data[:999]) + pack(data[999:])  # as parallel compressors write it
-        assert files(text(save(f"{name}.z", packed), "--field=body")) == clean
-    assert "".join(contents(text(save("a.txt.z", pack(TEXT.encode()))))) == TEXT
-    with pytest.raises(UserError, match="a.txt.z is truncated"):
-        text(save("a.txt.z", pack(TEXT.encode() * 9)[:-9]))
-    with pytest.raises(UserError, match="a.txt.z is not utf-8"):
-        text(save("a.txt.z", pack(b"caf\xe9 au lait")))
+        assert files(text(save(f"{name}.{suffix}", packed), "--field=body")) == clean
+    assert "".join(contents(text(save(f"a.{suffix}", pack(TEXT.encode()))))) == TEXT
+    for data, message in [
+        (pack(TEXT.encode() * 9)[:-9], "is truncated"),
+        (TEXT, "is .* misnamed"),
+        (pack(b"caf\xe9 au lait"), "is not utf-8"),
+        (LFS, "is only a Git LFS pointer"),
+    ]:
+        with pytest.raises(UserError, match=f"a.{suffix} {message}"):
+            text(save(f"a.{suffix}", data))
+
+
+@pytest.mark.parametrize("name, write", [("a.json", json.dumps), ("a.parquet", nested_parquet), ("a.arrow", arrow)])
+def test_nulls_are_counted_and_lists_are_lines(text, save, clean, capsys, name, write):
+    rows = [{"doc": {"text": value}} for value in [None, *AWKWARD, None]] + [{"doc": None}]
+    assert files(text(save(name, write(rows)), "--field=doc.text")) == clean
+    assert f"skipped: 3 empty ({name})" in capsys.readouterr().out
+    rows = [{"lines": value} for value in [[], *([None, *document.split("\n")] for document in AWKWARD), None]]
+    assert files(text(save(name, write(rows)), "--field=lines")) == clean
+
+
+def test_json_is_read_in_blocks_of_any_size(text, save, monkeypatch):
+    rows = [{"n": -1.5e-3, "ok": False, "text": value} for value in [*DOCUMENTS[:9], "😀" * 9, None, float("nan")]]
+    for size in 1, 7:
+        monkeypatch.setattr(records, "BLOCK", size)
+        assert everything(text(save("a.json", json.dumps(rows, indent=1)))) == sorted([*DOCUMENTS[:9], "😀" * 9])
+
+
+def test_a_large_json_file_is_not_held_whole(text, save, monkeypatch):
+    monkeypatch.setattr(records, "BLOCK", 100)
+    monkeypatch.setattr(records, "MAX_RECORD", 500)
+    assert everything(text(save("a.json", json.dumps({"data": objects(DOCUMENTS)})), "--field=data.body")) == sorted(
+        DOCUMENTS
+    )
+    monkeypatch.setattr(records, "MAX_JSON", 500)
+    monkeypatch.setattr(records, "MAX_MARKS", 100)
+    assert everything(text(save("a.json", json.dumps(objects(DOCUMENTS))), "--field=body")) == sorted(DOCUMENTS)
 
 
 @pytest.mark.parametrize("name, write", [("a.json", json.dumps), ("a.parquet", nested_parquet), ("a.arrow", arrow)])
@@ -135,16 +169,55 @@ def test_a_table_without_quoting(text, save):
 
 
 @pytest.mark.parametrize(
+    "name, data",
+    [
+        ("a.tsv", 'id\ttext\na\t"one\nb\ttwo\nc\tthree"\nd\tfour\n'),
+        ("a.csv", 'text,label\n"one,0\ntwo,1\nthree",0\nfour,1\n'),
+        ("a.tsv", 'text\n"one\ntwo\nthree"\nfour\n'),
+    ],
+)
+def test_a_quotation_that_a_later_row_closes(text, save, name, data):
+    with pytest.raises(UserError, match="lines 2 to 4 .*--quotes=True .*--quotes=False"):
+        text(save(name, data))
+    assert everything(text(save(name, data), "--quotes=False")) == ['"one', "four", 'three"', "two"]
+    assert len(everything(text(save(name, data), "--quotes=True"))) == 2
+
+
+def test_cells_of_several_lines_that_are_no_rows(text, save):
+    assert everything(text(save("a.csv", 'id,text\n1,"Hello\nworld, hi"\n2,b'))) == ["Hello\nworld, hi", "b"]
+    assert everything(text(save("a.tsv", 'id\ttext\n1\t"if a:\n\tpass"\n2\tb'))) == ["b", "if a:\n\tpass"]
+
+
+@pytest.mark.parametrize("field", ["text", "1", "0", "2", "ham", "spam"])
+def test_a_table_without_a_header(text, save, field):
+    verses = [f"verse {i}, and more" for i in range(9)]
+    path = save("a.tsv", "".join(f"{i}\t{verse}\t1\t{'spam' if i % 2 else 'ham'}\n" for i, verse in enumerate(verses)))
+    with pytest.raises(UserError, match="has no header, name all its columns, as in --columns="):
+        text(path, f"--field={field}")
+    assert everything(text(path, "--columns=id,text,score,label")) == verses
+    assert everything(text(save("a.csv", path.read_text().replace("\t", ";")), "--columns=a,text,b,c")) == verses
+    with pytest.raises(UserError, match="4 cells under a header of 2"):
+        text(path, "--columns=id,text")
+
+
+def test_a_header_of_numbers_and_a_value_like_the_field(text, save):
+    assert everything(text(save("a.csv", ",0,1\n0,x,one\n1,y,two\n"), "--field=1")) == ["one", "two"]
+    with pytest.raises(UserError, match=r"'text' is missing.*\['id', 'type', 'body'\]"):
+        text(save("a.csv", "id,type,body\na,text,Hello\nb,image,A cat\n"))
+
+
+@pytest.mark.parametrize(
     "line, message",
     [
         ('{"text": "cut', "is not JSON"),
-        ('{"a":' * 100_000, "is not JSON"),
+        ('{"text": "cut\n{"text": "next"}', "is not JSON"),
+        ('[{"text": "a"},', "is not JSON .*the end of the file"),
         ("7", "holds no object"),
         ('{"id": 1, "body": "a"}', r"'text' is missing.*--field.*\['id', 'body'\]"),
-        ('{"text": null, "url": 1}', r"'text' is null.*\['text', 'url'\]"),
-        ('{"text": ["a"]}', "list, not text"),
+        ('{"text": 1}', "'text' is not text"),
+        ('{"text": [{"line": "a"}]}', r"holds an object.*--field from \['text.line'\]"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, message):
     with pytest.raises(UserError, match=f"a.jsonl, line 61.*{message}"):
@@ -156,16 +229,16 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
     "name, make, message",
     [
         ("a.parquet", lambda: parquet(["a"], "body"), r"'text' is missing.*\['id', 'body'\]"),
-        ("a.parquet", lambda: parquet(["a", None]), "row 2: field 'text' is null"),
-        ("a.parquet", lambda: parquet([1]), "int, not text"),
+        ("a.parquet", lambda: parquet([1]), "row 1: field 'text' is not text"),
         ("a.parquet", lambda: parquet(["a"])[:-9], "truncated"),
         ("a.parquet", lambda: parquet(["a" * 9000]), "a row of .* over the limit"),
         ("a.parquet", lambda: parquet(["a"] * 99 + ["a" * 2001]), "row 100 is over the limit"),
         ("a.arrow", lambda: arrow([{"text": TEXT}] * 99)[:-999], "truncated"),
         ("a.jsonl", lambda: jsonl(["a", "a" * 2001]), "line 2 is over the limit of 32 MiB"),
-        ("a.json", lambda: json.dumps(["a"] * 999), "over the limit of .*jq"),
-        ("a.json.gz", lambda: gzip.compress(json.dumps(["a"] * 999).encode()), "over the limit of .*jq"),
-        ("a.json", lambda: '[\n{"text": "a"},\n{"text": ', "is not JSON .*line 3"),
+        ("a.jsonl", lambda: json.dumps({"text": "a", "more": "a" * 9000}), "line 1 is over the limit of 32 MiB"),
+        ("a.json.gz", lambda: gzip.compress(json.dumps({"a": "a" * 9000}).encode()), "over the limit of 0 MiB.*jq"),
+        ("a.json", lambda: json.dumps({"data": [{}] * 400}), "over the limit of 300 keys and values.*jq"),
+        ("a.json", lambda: '[\n{"text": "a"},\n{"text": ', "line 3, record 2 is not JSON"),
         ("a.csv", lambda: "id;body\n1;a\n", r"line 1.*'text' is missing.*--field from \['id', 'body'\]"),
         ("a.csv", lambda: "text,text\na,b\n", "2 columns named 'text'"),
         ("a.csv", lambda: 'id,text\n1,"a\nb"\n2,c, and d\n', "line 4 .*3 cells under a header of 2"),
@@ -182,10 +255,18 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
     ],
 )
 def test_bad_files(text, save, monkeypatch, name, make, message):
-    monkeypatch.setattr(records, "MAX_RECORD", 2000)
-    monkeypatch.setattr(records, "MAX_JSON", 3000)
+    for limit, value in dict(BLOCK=500, MAX_RECORD=2000, MAX_JSON=3000, MAX_MARKS=300).items():
+        monkeypatch.setattr(records, limit, value)
+    monkeypatch.setattr(tables, "MAX_RECORD", 2000)
+    monkeypatch.setattr(tables, "HEAD", 500)
     with pytest.raises(UserError, match=message):
         text(save(name, make()))
+
+
+def test_deep_nesting(text, save):
+    for depth in 100_000, 900:  # too deep for the parser, and for what follows it
+        with pytest.raises(UserError, match="a.jsonl is nested too deeply"):
+            text(save("a.jsonl", '{"text":' + "[" * depth + "]" * depth + "}"))
 
 
 def test_folders_and_the_summary(text, save, capsys):

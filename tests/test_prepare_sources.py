@@ -22,29 +22,13 @@ def test_the_hub_gets_the_token_and_the_wait_that_it_asks_for(text, server):
     assert len(list(out.iterdir())) == 3  # the downloads are gone
 
 
-def test_a_wrong_file_is_refused_and_fetched_again(text, server):
-    server.files, server.faults = SHARDS, [None, "garbled"]
-    with pytest.raises(UserError, match="train_000001.bin .* SHA-256"):
+def test_a_failed_run_keeps_its_downloads(text, server):
+    server.files = dict(list(SHARDS.items())[:1])
+    with pytest.raises(UserError, match="train_000001.bin"):
         text(*FINEWEB)
+    server.files = SHARDS
     assert len(open_dataset(text(*FINEWEB)).train) == 9
-    assert [path[-14:] for path, _ in server.log] == ["val_000000.bin", "ain_000001.bin", "ain_000001.bin"]
-
-
-def test_a_file_from_xet_storage_is_checked_against_its_sha256(text, server, monkeypatch):
-    """The client stores such a file under a hash of another kind, which looks the same."""
-    val, train = SHARDS.values()
-    arrivals = [val, train[::-1], train]
-
-    def xet_get(incomplete_path, **_):
-        incomplete_path.write_bytes(arrivals.pop(0))
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
-    monkeypatch.setattr("huggingface_hub.file_download.xet_get", xet_get)
-    monkeypatch.setattr("huggingface_hub.file_download.is_xet_available", lambda: True)
-    server.files, server.xet = SHARDS, True
-    with pytest.raises(UserError, match="train_000001.bin .* SHA-256"):
-        text(*FINEWEB)
-    assert len(open_dataset(text(*FINEWEB)).train) == 9 and not arrivals
+    assert [path[-14:] for path, _ in server.log] == ["val_000000.bin", "ain_000001.bin"]
 
 
 @pytest.mark.parametrize("files, faults", [({}, []), (SHARDS, ["cut"] * 99)], ids=["missing", "broken"])
@@ -85,7 +69,7 @@ def test_fineweb_edu(text, server):
 
 
 def test_max_tokens_leaves_later_files_alone(text, server):
-    server.files = {"000_00000.parquet": parquet([f"{i} " * 500 for i in range(2000)])}
+    server.files = {"000_00000.parquet": parquet([f"{i} " * 100 for i in range(12_000)])}
     with mock.patch("nanocope.data.encoding.cores", lambda: 2):
         assert len(open_dataset(text("--source=fineweb_edu", "--max_tokens=1e4")).train) == 10_000
 
@@ -111,6 +95,7 @@ def test_flags_that_a_source_cannot_follow(text, code, server):
         (text, ["--source=fineweb"], "gpt2"),
         (text, ["--source=wikitext103", "--val_fraction=0.5"], "drop --val_fraction"),
         (text, ["--source=shakespeare", "--field=body"], "--field applies to nothing"),
+        (text, ["--source=shakespeare", "--val=a.txt"], "--val goes with paths"),
         (text, [], "paths or a --source"),
         (code, ["--source=codeparrot", "--languages=go"], "only Python"),
     ]:

@@ -1,8 +1,10 @@
+"""Which text is validated on: none that is trained on, now or after the corpus has grown."""
+
 import hashlib
 import random
 
 import pytest
-from test_data_support import contents, documents, jsonl
+from test_data_support import contents, documents, everything, jsonl
 
 from nanocope.cli.errors import UserError
 from nanocope.data import split
@@ -12,7 +14,12 @@ pytest_plugins = ["test_data_support"]
 
 
 def prose(seed, length):
-    return random.Random(seed).randbytes(length // 2 + 1).hex(" ", 3)[:length]
+    """No word of it occurs in any other."""
+    return random.Random(seed).randbytes(length // 2 + 1).hex(" ", -5)[:length]
+
+
+def words(text):
+    return {word for word in text.replace("<|endoftext|>", " ").split() if len(word) == 10}
 
 
 def share(folder):
@@ -20,69 +27,81 @@ def share(folder):
     return len(data.val) / (len(data.train) + len(data.val))
 
 
-def test_lots_decide_where_they_are_fair(text, save):
+def test_a_hash_of_the_text_decides(text, save):
     many = [f"text {i}" for i in range(1500)]
-    train, val = documents(text(save("a.jsonl", jsonl(many)), "--val_fraction=0.2"))
-    assert val == [document for document in many if hashlib.sha256(document.encode()).digest() < b"\x33" * 6]
-    more = [*many[::-1], *many, "new"]
-    again = documents(text(save("b.jsonl", jsonl(more)), "--val_fraction=0.2"))
-    assert [set(side) - {"new"} for side in again] == [set(train), set(val)]
+    _, val = documents(text(save("a.jsonl", jsonl(many)), "--val_fraction=0.2"))
+    # A later release must agree, or preparing again would move documents.
+    assert val == [each for each in many if hashlib.sha256(each.replace(" ", "").encode()).digest() < b"\x33" * 6]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_mix_of_sizes(text, save, monkeypatch, capsys, seed):
-    monkeypatch.setattr(split, "MANY", 50)  # so that both ways to plan are tried
+@pytest.mark.parametrize("seed", range(12))
+def test_trained_text_never_moves_to_validation(text, save, capsys, monkeypatch, seed):
+    monkeypatch.setattr(split, "LONG", 5000)
     rng = random.Random(seed)
-    fraction = rng.choice([0.01, 0.1, 0.1, 0.3, 0.9])
-    sizes = [rng.choice([300, 3000, 100_000]) for _ in range(rng.randint(1, 5))] + [30_000]
-    sizes += [rng.randint(12, 400) for _ in range(rng.choice([0, 1, 10, 200]))]
-    texts = [prose(f"{seed} {i}", size) for i, size in enumerate(sizes)]
-    texts += rng.choices(texts, k=rng.choice([0, 3]))
-    rng.shuffle(texts)
-    out = text(save("a.jsonl", jsonl(texts)), f"--val_fraction={fraction}")
-    assert 0.5 <= share(out) / fraction <= 2 and 0.5 <= (1 - share(out)) / (1 - fraction) <= 2
-    train, val = documents(out)
-    assert not set(train) & set(val) and "too few" not in capsys.readouterr().err
-    for document in texts:  # each is next in one split, or starts in training and ends in validation
-        head = train.pop(0) if train and document.startswith(train[0]) else ""
-        assert document == head or document == head + val.pop(0)
-    assert train == val == []
+    sizes = rng.choice([[250], [250, 1000], [1000, 4000], [250, 1000, 4000, 20_000]])
+    corpus, trained = [], set()
+    for i in range(10):
+        corpus.insert(rng.randint(0, i), prose(f"{seed} {i}", rng.choice(sizes)))
+        train, val = map(words, contents(text(save("a.jsonl", jsonl(corpus)))))
+        if "once others join it" not in capsys.readouterr().err:
+            trained |= train
+        assert val and not val & trained
+        assert len(words(" ".join(corpus)) - train - val) <= len(corpus)  # a cut may fall inside a word
 
 
-def test_a_book_beside_a_note(text, save, capsys):
-    book = prose(0, 120_000)
-    save("README.md", "My book"), save("copy.txt", book)
-    train, val = documents(text(save("book.txt", book).parent))
-    assert (train, val) == (["My book", book[:108_000], book[:108_000]], [book[108_000:]] * 2)
-    assert capsys.readouterr().err == ""
+def test_a_short_text_that_will_move_says_so(text, save, capsys):
+    story = next(each for seed in range(99) if split.unit_hash(split.visible(each := prose(seed, 1000))) < 0.1)
+    assert contents(text(save("a.txt", story))) == [story[:900], story[900:]]
+    assert "may go whole to validation once others join it" in capsys.readouterr().err
 
 
-def test_documents_stay_whole_where_they_can(text, save):
-    for seed in range(6):
-        texts = [prose(f"{seed} {i}", 1000) for i in range(10)]
-        assert [len(side) for side in documents(text(save("a.jsonl", jsonl(texts))))] == [9, 1]
-    texts = [prose(i, 500) for i in range(100)] + [prose("spam", 500)] * 400
-    assert sorted(sum(documents(text(save("a.jsonl", jsonl(texts)))), [])) == sorted(texts)
+def test_a_book_keeps_its_trained_text_wherever_its_whitespace_lies(text, save):
+    body = prose(0, 70_000)
+    for book in body, " " * 20_000 + body, body + " " * 20_000:
+        trained = words(contents(text(save("a.jsonl", jsonl([book]))))[0])
+        val = words(contents(text(save("a.jsonl", jsonl([body, book, "A note"]))))[1])
+        assert len(val) > 500 and not val & trained
 
 
-def test_the_share_is_of_tokens(text, save):
-    lopsided = "a" * 9000 + "😀" * 1000  # by characters, 31% of the bytes would be held out
-    assert contents(text(save("a.txt", lopsided))) == [lopsided[:-325], lopsided[-325:]]
+@pytest.mark.parametrize("count, length", [(60, 2000), (1, 70_000), (3, 2000)])
+def test_copies_that_differ_in_whitespace_go_together(text, save, count, length):
+    def copies(original):
+        wrapped = original.replace(" ", "\r\n\n", length // 30)
+        return [original, original + "\n", wrapped, "\ufeff\t" + original.replace(" ", "\u00a0\u3000")]
+
+    corpus = [copy for seed in range(count) for copy in copies(prose(seed, length))]
+    train, val = (
+        ["".join(each.strip("\ufeff").split()) for each in side]
+        for side in documents(text(save("a.jsonl", jsonl(corpus))))
+    )
+    assert len(train) == 4 * len(set(train)) and len(val) == 4 * len(set(val))
+    assert not set(train) & set(val)
 
 
-def test_max_tokens_with_a_book_among_many_records(text, save, monkeypatch):
-    monkeypatch.setattr(split, "MANY", 5)
-    texts = [*(f"note {i}" for i in range(30)), prose(1, 50_000)]
-    data = open_dataset(text(save("a.jsonl", jsonl(texts)), "--max_tokens=9000"))
-    assert (len(data.train), len(data.val)) == (9000, 1000)
+def test_a_few_books_each_give_their_end(text, save, capsys):
+    books = [prose(length, length) for length in (60_000, 200_000, 90_000)]
+    folder = [save(f"{i}.txt", book) for i, book in enumerate(books)][0].parent
+    save("README.md", "My books")
+    train, val = documents(text(folder))
+    assert [head + tail for head, tail in zip(train, val, strict=False)] == books and train[3:] == ["My books"]
+    assert share(text(folder)) == pytest.approx(0.09, abs=0.001) and capsys.readouterr().err == ""
+
+
+def test_articles_stay_whole(text, save):
+    articles = [prose(seed, 8000) for seed in range(48)]
+    assert everything(text(save("a.jsonl", jsonl(articles)))) == sorted(articles)
+
+
+def test_a_held_out_note_is_not_all_of_validation(text, save):
+    note = next(each for i in range(99) if split.unit_hash(split.visible(each := f"Note {i}")) < 0.1)
+    assert share(text(save("a.jsonl", jsonl([note, prose(1, 30_000)])))) == pytest.approx(0.09, abs=0.001)
 
 
 @pytest.mark.parametrize("fraction", [1e-6, 0.999999])
 def test_each_side_gets_a_document_and_a_warning(text, save, capsys, fraction):
-    sides = documents(text(save("a.jsonl", jsonl("abc")), f"--val_fraction={fraction}"))
-    assert [len(side) for side in sides] == ([2, 1] if fraction < 0.5 else [1, 2])
+    assert all(documents(text(save("a.jsonl", jsonl("abc")), f"--val_fraction={fraction}")))
     warnings = capsys.readouterr().err
-    assert "train has only" in warnings and "too few, short or alike to hold out" in warnings
+    assert "train has only" in warnings and "far from --val_fraction" in warnings
 
 
 @pytest.mark.parametrize("name, data", [("a.txt", "a"), ("a.jsonl", jsonl("aaa"))])
@@ -92,24 +111,99 @@ def test_an_empty_split_is_refused(text, save, tmp_path, name, data):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("layout", ["checkouts", "folders", "named", "glob", "many"])
-def test_a_repository_stays_on_one_side(code, save, tmp_path, monkeypatch, layout):
-    root = tmp_path / "in"
-    for i in range(40 if layout == "many" else 12):
-        name = f"owner{i % 2}/repo{i}" if layout == "checkouts" else f"repo{i}"
-        if layout == "checkouts":
-            save(f"{name}/.git/HEAD", "")
-        for j in range(6):
-            save(f"{name}/src{j % 2}/{j}.py", f"{i} = {j}\n" * 9 * (1 + i % 3))
-    if layout == "many":
-        monkeypatch.setattr(split, "MANY", 9)
-    paths = {"named": sorted(root.iterdir()), "glob": [root / "**" / "*.py"]}.get(layout, [root])
-    out = code(*paths)
-    train, val = ({document.split()[0] for document in side} for side in documents(out))
-    assert not train & val and 0.05 <= share(out) <= 0.2
+@pytest.mark.parametrize(
+    "names",
+    [
+        "train.jsonl validation.jsonl test.jsonl",
+        "wiki.train.txt wiki.valid.txt wiki.test.txt",
+        "data/train-00000-of-00002-ab12.jsonl data/dev_matched-00000-of-00001-cd34.jsonl data/test-0.jsonl",
+        "train/00.jsonl val.jsonl test.jsonl",
+        "Training_Set/a.txt Validation_Set/train.txt Testing_Set/b/c.txt",
+        "en/TinyTrain.txt en/TinyDev.txt en/TinyEval.txt",
+        "trainset.txt devset.txt testset2.txt",
+    ],
+)
+def test_a_data_sets_own_splits(text, save, tmp_path, capsys, names):
+    paths = [
+        save(name, jsonl([side]) if name.endswith("jsonl") else side)
+        for name, side in zip(names.split(), ["trained", "validated", "tested"], strict=True)
+    ]
+    folder = save("README.md", "A card").parent
+    for given in [folder], [folder / "**" / "*.*"], paths:  # the last is what a shell makes of a glob
+        train, val = (side.removesuffix("<|endoftext|>") for side in contents(text(*given)))
+        assert (train, val) == ("trained", "validated")
+        assert f"1 of the data set's own test split ({paths[2].name})" in capsys.readouterr().out
+    text(folder, "--val_fraction=0.5")
+    assert "--val_fraction is not used" in capsys.readouterr().err
 
 
-def test_a_few_repositories_are_split_by_file(code, save, tmp_path):
-    for i in range(90):
-        save(f"repo{i % 3}/{i}.py", f"x = {i}\n")
-    assert 0.05 <= share(code(tmp_path / "in")) <= 0.2
+def test_without_a_validation_split_it_comes_from_train(text, save):
+    articles = [f"Article {i}" for i in range(40)]
+    save("test.csv", "no,such,field")
+    assert everything(text(save("train.jsonl", jsonl(articles)).parent)) == sorted(articles)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "valid.txt test.txt other.txt",
+        "training-log.md dev-notes.md a-test-of-courage.md",
+        "restrain.txt valid.txt contest.txt",
+        "a/train.txt b/valid.txt b/test.txt",
+        "train.py valid.txt test/a.txt",
+    ],
+)
+def test_names_that_are_no_splits(text, save, tmp_path, capsys, names):
+    for name in names.split():
+        save(name, f"The text of {name}")
+    assert len(everything(text(tmp_path / "in"))) == 3
+    assert "own" not in capsys.readouterr().out.partition("split:")[2]
+
+
+def test_in_a_source_tree_a_test_folder_is_code(code, save, tmp_path, capsys):
+    for name in "train/a.py", "val/a.py", "test/a.py":
+        save(name, f"# {name}")
+    assert len(everything(code(tmp_path / "in"))) == 3 and "split: by document" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("script", ["text", "code"])
+def test_val_names_the_validation_files(request, save, tmp_path, script):
+    prepare, folder = request.getfixturevalue(script), tmp_path / "in"
+    suffix = ".md" if script == "text" else ".c"
+    for name in "a", "b", "held/c", "held/d", "e, f", "../g":
+        save(name + suffix, name)
+    assert documents(prepare(folder, f"--val={folder}/e, f{suffix}")) == [["a", "b", "held/c", "held/d"], ["e, f"]]
+    both = f"--val={folder}/../in/held,{tmp_path}/g.*"
+    assert documents(prepare(folder, both)) == [["a", "b", "e, f"], ["held/c", "held/d", "../g"]]
+    for flags, message in [
+        ([both, "--val_fraction=0.2"], "not both"),
+        (["--val=gone"], "matches 'gone'"),
+        ([f"--val={save('../empty' + suffix, '')}"], "--val"),
+        ([f"--val={folder}"], "train"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            prepare(folder, *flags)
+
+
+def test_val_keeps_the_own_splits_out_of_training(text, save):
+    train, _, test = (save(f"{name}.jsonl", jsonl([name])) for name in ("train", "dev", "test"))
+    assert documents(text(train.parent, f"--val={test}")) == [["train"], ["test"]]
+
+
+def test_checkouts_in_a_folder_go_whole_and_keep_their_side(code, save, tmp_path):
+    trained = set()
+    for i in range(12):
+        repository = f"owner{i % 2}/project{i}"
+        save(f"{repository}/.git/HEAD", "")
+        for j in range(4):
+            save(f"{repository}/src/{j}.py", f"{i} = {j}")
+        save(f"{repository}/copy.py", "0 = 0" + "\n" * i)  # as forks have
+        train, val = ({each.strip() for each in side} for side in documents(code(tmp_path / "in")))
+        trained |= train
+        assert not val & trained
+    assert not {each.split()[0] for each in train} & {each.split()[0] for each in val}
+
+    held_out = int(min(val).split()[0])
+    assert (
+        len(everything(code(tmp_path / f"in/owner{held_out % 2}/project{held_out}"))) == 5
+    )  # named, it is split by file

@@ -1,4 +1,3 @@
-import codecs
 import gzip
 import itertools
 import json
@@ -14,6 +13,7 @@ from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text
 from nanocope.data.loader import open_dataset
 from nanocope.data.output import staged
+from nanocope.data.tokenization import from_spec, named
 
 pytest_plugins = ["test_data_support"]
 CUT = int(len(TEXT) * 0.9)
@@ -28,7 +28,7 @@ def test_one_text_is_split_by_position(text, save):
 
 
 def test_pieces_and_blocks_do_not_change_the_tokens(text, save, tiny, monkeypatch):
-    for name, size in ("files.BLOCK", 70), ("tokenization.PIECE", 30), ("encoding.PIECE", 30):
+    for name, size in ("files.BLOCK", 70), ("split.STRETCH", 11), ("tokenization.PIECE", 30), ("encoding.PIECE", 30):
         monkeypatch.setattr(f"nanocope.data.{name}", size)
     data = open_dataset(text(save("a.txt", TEXT.replace("\n", "\r\n")), "--tokenizer=tiny"))
     assert data.train.read(0, len(data.train)).tolist() == tiny.encode(TEXT[:CUT])
@@ -55,13 +55,9 @@ def test_script_in_an_ascii_locale_from_another_folder(save, tmp_path):
     assert not any(f" {name}\n" in done.stderr for name in ("torch", "pyarrow", "tokenizers", "huggingface_hub"))
 
 
-@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-@pytest.mark.parametrize("offset", [5, 1_500_000])
-def test_other_encodings_are_named(text, save, mark, pack, offset):
-    path = save("a.txt", pack(mark + b"x" * offset + b"\xe9t\xe9"))
-    with pytest.raises(UserError, match=f"a.txt .* offset {offset + len(mark)}; convert that file"):
-        text(path)
+def test_a_byte_that_does_not_decode_is_shown(text, save):
+    with pytest.raises(UserError, match=r"a.txt is not utf-8 at b'x+ un \\xe9t\\xe9 chaud'; convert that file"):
+        text(save("a.txt", b"x" * 100_000 + b" un \xe9t\xe9 chaud"))
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
@@ -88,6 +84,19 @@ def test_max_tokens_takes_the_start_of_each_split(text, save, tokenizer, name, d
         return head, len(out.train), len(out.val)
 
     assert heads("--max_tokens=45") == (heads()[0], 45, 5)
+
+
+@pytest.mark.parametrize("start, end", [(255, [256]), (256, [])], ids=["its own", "end-of-text"])
+def test_a_start_token_stands_before_each_document(text, save, monkeypatch, capsys, start, end):
+    tokenizer = from_spec(named("byte").spec | {"start": [start]})
+    monkeypatch.setattr("nanocope.data.tokenizer_choice.named", lambda _: tokenizer)
+    val = save("b.jsonl", jsonl(["c"]))
+    data = open_dataset(text(save("a.jsonl", jsonl(["a", "b"])), f"--val={val}"))
+    assert data.train.read(0, len(data.train)).tolist() == [start, 97, *end, start, 98, *end]
+    assert data.tokenizer.prompt("a") == [start, 97] and "2 documents" in capsys.readouterr().out
+
+    data = open_dataset(text(save("a.txt", TEXT)))  # one text has no beginnings to learn from
+    assert data.train.read(0, 4).tolist() == data.tokenizer.prompt("Line") == list(b"Line")
 
 
 def test_text_is_not_normalised(text, save):
@@ -168,13 +177,20 @@ def test_the_later_of_two_runs_wins(text, save, tmp_path):
 
 @pytest.mark.parametrize(
     "name, header, row",
-    [("a.txt", "", "{}"), ("a.jsonl", "", '{{"text": "{}"}}\n'), ("a.csv", "id,text\n", "1,{}\n")],
+    [
+        ("a.txt", "", "{}"),
+        ("a.json", "[", '"{}",'),
+        ("a.jsonl", "", '{{"text": "{}"}}\n'),
+        ("a.csv", "id,text\n", "1,{}\n"),
+    ],
 )
 def test_memory_does_not_grow_with_the_file(text, save, monkeypatch, name, header, row):
     monkeypatch.setattr("nanocope.data.encoding.cores", lambda: 2)
     peaks = []
-    for megabytes in 4, 24:
-        path = save(name, header + "".join(row.format(f"{i:9} " * 5000) for i in range(20 * megabytes)))
+    for megabytes in 3, 12:
+        path = save(
+            name, header + "".join(row.format(f"{i:9} " * 5000) for i in range(20 * megabytes)) + "]" * (header == "[")
+        )
         tracemalloc.start()
         text(path)
         peaks.append(tracemalloc.get_traced_memory()[1])

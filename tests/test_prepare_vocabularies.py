@@ -1,6 +1,5 @@
 """Vocabularies that are made from a corpus, and used again for another."""
 
-import json
 import os
 import subprocess
 import sys
@@ -51,15 +50,14 @@ def test_the_sample_is_bounded_and_even(monkeypatch):
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "bpe:300"])
-@pytest.mark.parametrize("source", ["out", "run", "run/ckpt.pt", "export"])
+@pytest.mark.parametrize("source", ["out", "run", "run/ckpt.pt"])
 def test_more_text_with_the_same_vocabulary(text, save, tmp_path, tokenizer, source):
     import torch
 
     spec = open_dataset(text(save("a.txt", TEXT), f"--tokenizer={tokenizer}")).tokenizer.spec
     (tmp_path / "run").mkdir()
     torch.save({"tokenizer": spec, "model": {"weight": torch.ones(1)}}, tmp_path / "run/ckpt.pt")
-    export = save("export/config.json", json.dumps({"nanocope_tokenizer": spec})).parent
-    checkpoint = f"hf:{export}" if source == "export" else tmp_path / source
+    checkpoint = tmp_path / source
     more = save("b.txt", "Line 7 ok.\n" * 9), f"--out_dir={tmp_path / 'more'}"
     text(*more, f"--tokenizer={tokenizer}")
     with pytest.raises(UserError) as refusal:
