@@ -7,43 +7,22 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from nanocope.cli.errors import UserError, extra, require, run
+from nanocope import cope
+from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import PathText, configure
-from nanocope.data import hub
-from nanocope.data.tokenization import Tokenizer, from_spec, tokenizers_package
-from nanocope.hf.pretrained import first_names
-from nanocope.hf.tokenizer_json import tokenizer_json
-from nanocope.model import GPT
+from nanocope.hf import files
 from nanocope.training import loading
 
 __all__: list[str] = []
 
-FILES = (  # in the order they appear: the first marks the folder as ours, and nothing loads without the last
+FIRST, LAST = (
     "modeling_nanocope.py",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "generation_config.json",
     "config.json",
-)
-MODELING = '''"""This model is computed by the package nanocope, which must be installed."""
-
-from nanocope.training import wrapper
-
-
-class NanocopeConfig(wrapper.Config):
-    pass
-
-
-class NanocopeForCausalLM(wrapper.ForCausalLM):
-    config_class = NanocopeConfig
-'''
+)  # the one marks a folder as ours, and nothing loads without the other
 
 
 @dataclass(kw_only=True)
@@ -56,83 +35,43 @@ class ExportConfig(loading.SourceOptions):
         require(self.to, "name the folder to write, as in --to=my-model")
 
 
-def write(folder: Path, model: GPT, tokenizer: Tokenizer) -> None:
-    (folder / "modeling_nanocope.py").write_text(MODELING)
-    (folder / "tokenizer.json").write_text(tokenizer_json(tokenizer), "utf-8")
-    for name, content in configs(model, tokenizer, folder / "tokenizer.json").items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+def write(folder: Path, model: Any, tokenizer: Any) -> None:
+    from safetensors import SafetensorError
 
-    weights, path = model.state_dict(), folder / "model.safetensors"
-    distinct = {f"gpt.{name}": weights[name] for name in first_names(model).values()}
+    tokenizer.save_pretrained(folder)
     try:
-        extra("safetensors.torch").save_file(distinct, path, {"format": "pt"})
-    except extra("safetensors").SafetensorError as error:
+        model.save_pretrained(folder)
+    except SafetensorError as error:
         raise UserError(f"cannot write the weights ({error}); check the disk, or choose another --to") from error
-    shutil.copymode(folder / "config.json", path)  # safetensors lets only the owner read it
+    for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
+        shutil.copymode(folder / LAST, weights)
 
-
-def configs(model: GPT, tokenizer: Tokenizer, tokenizer_file: Path) -> dict[str, dict[str, Any]]:
-    options, eot = model.config, tokenizer.eot
-    eot_text = None if eot is None else tokenizers_package().Tokenizer.from_file(str(tokenizer_file)).id_to_token(eot)
-    token_ids = {
-        "bos_token_id": next(iter(tokenizer.start_ids()), eot),
-        "eos_token_id": eot,
-        "pad_token_id": eot,
-    }
-    return {
-        "config.json": {
-            "model_type": "nanocope",
-            "architectures": ["NanocopeForCausalLM"],
-            "auto_map": {
-                "AutoConfig": "modeling_nanocope.NanocopeConfig",
-                "AutoModelForCausalLM": "modeling_nanocope.NanocopeForCausalLM",
-            },
-            "model_args": asdict(options),
-            "nanocope_tokenizer": None if "json" in tokenizer.spec else tokenizer.spec,
-            # For transformers and the tools around it. The model reads only model_args.
-            "dtype": "float32",
-            "vocab_size": options.vocab_size,
-            "hidden_size": options.n_embd,
-            "num_hidden_layers": options.n_layer,
-            "num_attention_heads": options.n_head,
-            "max_position_embeddings": options.block_size,
-            "tie_word_embeddings": False,
-            **token_ids,
-        },
-        "generation_config.json": {
-            "suppress_tokens": list(range(tokenizer.vocab_size, options.vocab_size)) or None,  # padding ids
-            **token_ids,
-        },
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": eot_text,
-            "pad_token": eot_text or "<|pad|>",  # transformers gives a new token the next id
-            "padding_side": "left",
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        },
-    }
+    config = json.loads((folder / LAST).read_bytes())
+    del config["transformers_version"]  # it comes back if a fine-tuned model is saved over this one
+    (folder / LAST).write_text(json.dumps(config, indent=2) + "\n")
 
 
 def scratch_prefix(folder: Path) -> str:
     return f".{folder.name}.exporting-"
 
 
+def files_in(folder: Path) -> set[str]:
+    names = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
+    return {name for name in names if not name.startswith(scratch_prefix(folder))}
+
+
 def check_target(folder: Path) -> None:
-    """Only an earlier export may be replaced, and not one that has been added to or saved over since."""
-    if not folder.exists():
-        return
-    require(folder.is_dir(), f"to={folder} is a file; name a folder")
-    names = {path.name for path in folder.iterdir() if not path.name.startswith(scratch_prefix(folder))}
-    foreign = names - set(FILES) if FILES[0] in names else names
-    if not foreign and "config.json" in names and "transformers_version" in hub.read_json(folder / "config.json"):
-        foreign = {"a model that transformers saved"}
-    require(not foreign, f"{folder} holds something else ({min(foreign, default='')}); choose another --to")
+    """Only an earlier export may be replaced, and not one that has been saved over since."""
+    require(not folder.is_file(), f"to={folder} is a file; name a folder")
+    is_ours = (folder / FIRST).exists()
+    require(is_ours or not files_in(folder), f"{folder} holds something else; choose another --to")
+    is_saved_over = (folder / LAST).exists() and b'"transformers_version"' in (folder / LAST).read_bytes()
+    require(not is_saved_over, f"{folder} holds a model that transformers saved; choose another --to")
 
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """Give a scratch folder, whose FILES become those of `folder` if all goes well."""
+    """Give a scratch folder, whose files become those of `folder` if all goes well."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     place = folder if folder.exists() else folder.parent  # on the same file system
     for stale in place.glob(f"{glob.escape(scratch_prefix(folder))}*"):  # from an export that was killed
@@ -141,13 +80,17 @@ def staged(folder: Path) -> Iterator[Path]:
         new = Path(scratch, "new")
         new.mkdir()
         yield new
-        for name in FILES:  # on the disk before they get their names
+        names = sorted(files_in(new), key=lambda name: (name == LAST, name != FIRST))
+        for name in names:  # on the disk before they get their names
             with open(new / name, "r+b") as file:
                 os.fsync(file.fileno())
         check_target(folder)
+        others = files_in(folder) - set(names)
+        require(not others, f"{folder} also holds {min(others, default='')}; move that, or choose another --to")
         if folder.exists():  # it may be a mount point or the working folder, so it stays
-            (folder / "config.json").unlink(missing_ok=True)
-            for name in FILES:
+            (folder / LAST).unlink(missing_ok=True)
+            for name in names:
+                (folder / name).parent.mkdir(exist_ok=True)
                 os.replace(new / name, folder / name)
         else:
             new.rename(folder)
@@ -157,10 +100,16 @@ def main(argv: list[str]) -> None:
     cfg = configure(ExportConfig, argv)
     folder = Path(cfg.to).resolve()
     check_target(folder)
+    files.transformers_package()
+    from nanocope.hf.converting import convert
+
     state = loading.load_trained(cfg.out_dir, cfg.init_from)
-    model = loading.restore(state, torch.device("cpu"), recompute=False, **cfg.model_changes)
+    require(
+        state.get("fingerprints", cope.RELEASED) in (cope.RELEASED, cope.fingerprints()),
+        f"{state['source']} was trained with an edited cope.py; export it with that code",
+    )
     with staged(folder) as scratch:
-        write(scratch, model, from_spec(state["tokenizer"]))
+        write(scratch, *convert(state, **cfg.model_changes))
     print(f"Wrote {state['source']} (step {state['iter_num']}) to {cfg.to}")
 
 

@@ -51,7 +51,7 @@ def text_ids(start: str, saved: dict[str, Any], tokenizer: Tokenizer) -> list[in
         start = " ".join(task.words[i] for i in task.batch("id", 0, range(1))[0][0])
     text = read_prompt(start)
     require(text, 'there is no text to look at; pass --start="some text" or --start=FILE:path')
-    return loading.prompt_ids(tokenizer, text)
+    return tokenizer.prompt(text)
 
 
 def chosen(key: str, asked: list[int], present: range) -> list[int]:

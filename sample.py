@@ -13,7 +13,6 @@ from nanocope.cli import checks
 from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import configure
 from nanocope.data.tokenization import Tokenizer, from_spec
-from nanocope.hf import pretrained
 from nanocope.model import GPT
 from nanocope.training import loading
 from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
@@ -43,7 +42,7 @@ def load(source: str | Path, device: str | torch.device = "cpu", **changes: Any)
     `changes` are model options that need no training, such as window=256.
     """
     path = Path(source).expanduser()
-    if isinstance(source, str) and (source in pretrained.GPT2_NAMES or source.startswith("hf:")):
+    if loading.is_pretrained(source):
         state = loading.load_state(source)
     else:
         state = loading.load_trained(path) if path.is_dir() else loading.load_state(path)
@@ -58,15 +57,15 @@ def complete(
     temperature: float = 1.0,
     top_k: int | None = None,
 ) -> list[str]:
-    """Each prompt's continuation, up to the end-of-text token. The prompts are one batch, of any lengths."""
+    """Each prompt's continuation, up to a token that ends a text. The prompts are one batch, of any lengths."""
     require(not isinstance(prompts, str), "prompts must be a list of texts; write [prompt] for one")
     require(max_new_tokens >= 0, f"max_new_tokens must not be negative, and is {max_new_tokens}")
-    rows = [loading.prompt_ids(tokenizer, prompt) for prompt in prompts]
+    rows = [tokenizer.prompt(prompt) for prompt in prompts]
     if not rows:
         return []
 
     # Pad on the left, so that all rows end together.
-    device, longest = model.head_weight.device, max(map(len, rows))
+    device, longest = model.wte.weight.device, max(map(len, rows))
     padding = [longest - len(row) for row in rows]
     idx = torch.tensor([[0] * count + row for count, row in zip(padding, rows, strict=True)], device=device)
     first_key = torch.tensor(padding, device=device)[:, None] if any(padding) else None
@@ -76,7 +75,7 @@ def complete(
     try:
         for step in itertools.islice(model.eval().stream(idx, temperature, top_k, first_key), max_new_tokens):
             tokens = step[:, 0].tolist()
-            unfinished = [row for row in unfinished if tokens[row] != tokenizer.eot]
+            unfinished = [row for row in unfinished if tokens[row] not in tokenizer.stops]
             if not unfinished:
                 break
             for row in unfinished:
@@ -98,7 +97,7 @@ def read_prompt(start: str) -> str:
 def stream_text(model: GPT, tokenizer: Tokenizer, prompt: list[int], cfg: SampleConfig) -> Iterator[str]:
     """The continuation, token by token. A character that spans tokens waits until it is whole."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    idx = torch.tensor([prompt], device=model.head_weight.device)
+    idx = torch.tensor([prompt], device=model.wte.weight.device)
     for token in itertools.islice(model.stream(idx, cfg.temperature, cfg.top_k), cfg.max_new_tokens):
         yield decoder.decode(tokenizer.decode([int(token)]))
 
@@ -111,7 +110,7 @@ def main(argv: list[str]) -> None:
     del state
     if cfg.start == "\n" and tokenizer.spec["name"] == "char" and "\n" not in tokenizer.spec["chars"]:
         text = ""  # the default prompt must not fail
-    prompt = loading.prompt_ids(tokenizer, text)
+    prompt = tokenizer.prompt(text)
     if cfg.compile:  # `stream` runs the blocks through `hidden`, not `forward`
         model.hidden = torch.compile(model.hidden, dynamic=True)  # type: ignore[method-assign]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from nanocope.cli.errors import require
-from nanocope.data.tokenization import EOT, HuggingFace, Tokenizer
-from nanocope.data.vocabulary import tokenizers_package
+from nanocope.data.tokenization import EOT, Tokenizer
+from nanocope.data.vocabulary import HuggingFace, tokenizers_package
 
 SAMPLE = 1 << 24  # the most bytes that the trainer sees, which bounds its memory
 STRETCH = 2048  # characters sampled together. It also bounds a word, on whose length the trainer's time depends

@@ -62,8 +62,7 @@ def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
         make_tokenizer = tokenizer_maker(config.tokenizer, config.limit)  # fails before a long download
         plan = make_plan()
         tokenizer, encode = make_tokenizer(plan)
-        if plan.single:
-            tokenizer = tokenizer.for_one_text()
+        tokenizer = tokenizer.for_corpus(plan.single)
         chunks = tokenize(plan, encode, (tokenizer.start, tokenizer.end), config.limit, report)
         tokens, documents = store(scratch, tokenizer, chunks)
 

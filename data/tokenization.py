@@ -28,9 +28,10 @@ class Tokenizer(ABC):
     def __init__(self, vocab_size: int, eot: int | None, **spec: Any) -> None:
         self.vocab_size, self.eot = vocab_size, eot
         self.spec: dict[str, Any] = {**spec, "vocab_size": vocab_size, "eot": eot}
-        self.start: list[int] = spec.get("start") or []  # such as Llama's <s>
+        self.start: list[int] = [] if spec.get("one_text") else spec.get("start", [])  # such as Llama's <s>
         self.end = [] if eot is None or eot in self.start else [eot]
-        self.pretrained: dict[str, Any] = spec.get("pretrained", {})  # the settings of someone else's model
+        self.pretrained: dict[str, Any] = spec.get("pretrained", {})  # the settings of the model that it came with
+        self.stops = {eot, *self.pretrained.get("ends", [])} - {None}  # the tokens that end a continuation
 
     def prompt(self, text: str) -> list[int]:
         """A text as a model reads it. An empty one is the token that stands before a document."""
@@ -39,15 +40,9 @@ class Tokenizer(ABC):
             ids = [self.pretrained.get("bos", self.eot or 0)]
         return ids
 
-    @property
-    def stops(self) -> set[int]:
-        """The tokens that end a continuation."""
-        ends = self.pretrained.get("ends", [])
-        return set(ends) if self.eot is None else {self.eot, *ends}
-
-    def for_one_text(self) -> "Tokenizer":
-        """For a corpus that is one long text. It has no beginnings from which to learn a start token."""
-        return from_spec(self.spec | {"start": None}) if self.start else self
+    def for_corpus(self, one_text: bool) -> "Tokenizer":
+        """A corpus that is one long text has no beginnings from which to learn a start token."""
+        return from_spec(self.spec | {"one_text": one_text}) if self.spec.get("start") else self
 
     def encode(self, text: str) -> list[int]:
         """A literal <|endoftext|> stays text."""
@@ -56,38 +51,33 @@ class Tokenizer(ABC):
             ids += self.encode_after(before, piece).tolist()
         return ids
 
-    def encode_after(self, before: str, piece: str) -> np.ndarray:
-        """A piece of a longer text, in which it follows the character `before`."""
-        return self.encode_piece(piece)
-
     def decode(self, ids: Iterable[int]) -> bytes:
-        """UTF-8, which may end in the middle of a character."""
-        return b"".join(EOT.encode() if i == self.eot else self.decode_token(i) for i in map(int, ids))
+        """UTF-8, which may end in the middle of a character. A token has the same bytes wherever it stands."""
+        return b"".join(self.decode_token(int(token)) for token in ids)
 
-    def start_ids(self) -> list[int]:
-        return self.start
-
-    def load(self) -> None:  # noqa: B027
+    def load(self) -> None:
         """Fetch the vocabulary now, and not on first use."""
+        self.encode("")
 
     @abstractmethod
-    def encode_piece(self, piece: str) -> np.ndarray: ...
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
+        """A piece of a longer text, in which it follows the character `before`."""
 
     @abstractmethod
     def decode_token(self, token: int) -> bytes: ...
 
 
 class Bytes(Tokenizer):
-    def encode_piece(self, piece: str) -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         return np.frombuffer(piece.encode(), np.uint8)
 
     def decode_token(self, token: int) -> bytes:
-        return bytes([token])
+        return EOT.encode() if token == self.eot else bytes([token])
 
 
 class Characters(Tokenizer):
-    def __init__(self, chars: str, eot: bool) -> None:
-        super().__init__(len(chars) + eot, len(chars) if eot else None, name="char", chars=chars)
+    def __init__(self, chars: str, eot: bool, **spec: Any) -> None:
+        super().__init__(len(chars) + eot, len(chars) if eot else None, name="char", chars=chars, **spec)
         self.ids = np.full(ord(max(chars, default="\0")) + 2, -1, np.int32)  # by code point
         self.ids[code_points(chars)] = np.arange(len(chars))
 
@@ -95,7 +85,7 @@ class Characters(Tokenizer):
         """With -1 for an unknown character."""
         return self.ids.take(code_points(piece), mode="clip")
 
-    def encode_piece(self, piece: str) -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         ids = self.look_up(piece)
         if (ids < 0).any():
             char = piece[ids.argmin()]
@@ -103,17 +93,17 @@ class Characters(Tokenizer):
         return ids
 
     def decode_token(self, token: int) -> bytes:
-        return self.spec["chars"][token].encode()
+        return (EOT if token == self.eot else self.spec["chars"][token]).encode()
 
 
 class Words(Tokenizer):
     """The vocabulary of a task, with spaces between its words, or a list of words from nanoGPT's meta.pkl."""
 
-    def __init__(self, words: str | list[str]) -> None:
+    def __init__(self, words: str | list[str], **spec: Any) -> None:
         self.words = words.split() if isinstance(words, str) else words
-        super().__init__(len(self.words), None, name="words", words=words)
+        super().__init__(len(self.words), None, name="words", words=words, **spec)
 
-    def encode_piece(self, piece: str) -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         for word in piece.split():
             require(word in self.words, f"{word!r} is not one of this model's words: {' '.join(self.words[:30])}")
         return np.array([self.words.index(word) for word in piece.split()], np.int64)
@@ -125,7 +115,7 @@ class Words(Tokenizer):
 class Ids(Tokenizer):
     """For tokens of which only the number is known. Its text is the ids themselves, with spaces between them."""
 
-    def encode_piece(self, piece: str) -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         for word in piece.split():
             is_id = word.isdecimal() and int(word) < self.vocab_size
             require(is_id, f"this vocabulary is unknown, so give ids below {self.vocab_size} in place of {word!r}")
@@ -136,10 +126,7 @@ class Ids(Tokenizer):
 
 
 class Tiktoken(Tokenizer):
-    def load(self) -> None:
-        encoding(self.spec["name"])
-
-    def encode_piece(self, piece: str) -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         return encoding(self.spec["name"]).encode_to_numpy(piece, disallowed_special=())
 
     def decode_token(self, token: int) -> bytes:
@@ -147,44 +134,6 @@ class Tiktoken(Tokenizer):
             return encoding(self.spec["name"]).decode_single_token_bytes(token)
         except KeyError:
             return UNUSED
-
-
-class HuggingFace(Tokenizer):
-    """The spec holds a whole tokenizer.json, which is parsed on first use."""
-
-    @functools.cached_property
-    def vocabulary(self) -> Any:
-        from nanocope.data.vocabulary import TokenizerJson
-
-        return TokenizerJson(self.spec["json"])
-
-    def load(self) -> None:
-        self.encode("")
-
-    def encode_piece(self, piece: str) -> np.ndarray:
-        return self.vocabulary.encode(piece)
-
-    def encode_after(self, before: str, piece: str) -> np.ndarray:
-        return self.vocabulary.encode(piece, before)
-
-    def decode(self, ids: Iterable[int]) -> bytes:
-        """A token has the same bytes wherever it stands, so SentencePiece's first word keeps its space."""
-        return b"".join(map(self.decode_token, map(int, ids)))
-
-    def decode_token(self, token: int) -> bytes:
-        spelling = self.vocabulary.decode(token)
-        return UNUSED if spelling is None else spelling
-
-
-def tokenizers_package() -> Any:
-    from nanocope.data.vocabulary import tokenizers_package
-
-    return tokenizers_package()
-
-
-def from_json(name: str, text: str, eot: str) -> HuggingFace:
-    ids = tokenizers_package().Tokenizer.from_str(text).get_vocab()
-    return HuggingFace(max(ids.values()) + 1, ids[eot], name=name, json=text)
 
 
 def named(name: str) -> Tokenizer:
@@ -204,15 +153,16 @@ def characters(chars: str) -> Tokenizer:
 
 
 def from_spec(spec: dict[str, Any]) -> Tokenizer:
+    if "json" in spec:
+        from nanocope.data.vocabulary import HuggingFace
+
+        return HuggingFace(**spec)
+    settings = {key: spec[key] for key in ("settings", "pretrained") if key in spec}  # from an export
     if spec["name"] == "words":
-        return Words(spec["words"])
+        return Words(spec["words"], **settings)
     if spec["name"] == "char":
-        return Characters(spec["chars"], spec["eot"] is not None)
-    if spec["name"] == "byte":
-        return Bytes(**spec)
-    if spec["name"] == "ids":
-        return Ids(**spec)
-    return HuggingFace(**spec) if "json" in spec else Tiktoken(**spec)
+        return Characters(spec["chars"], spec["eot"] is not None, **settings)
+    return {"byte": Bytes, "ids": Ids}.get(spec["name"], Tiktoken)(**spec)
 
 
 def for_run(data_spec: dict[str, Any], checkpoint_spec: dict[str, Any] | None) -> Tokenizer:
@@ -220,19 +170,20 @@ def for_run(data_spec: dict[str, Any], checkpoint_spec: dict[str, Any] | None) -
     if checkpoint_spec is None:
         return from_spec({key: value for key, value in data_spec.items() if key != "pretrained"})
     own, start = from_spec(checkpoint_spec), data_spec.get("start", [])
-    if start is None or start == own.start:  # None: the data is one text
+    if data_spec.get("one_text") or start == own.start:
         return own
     if not start:
         warn("this data has no start token before its documents, so prompts get none; prepare it again to keep it")
     pretrained = {key: value for key, value in own.pretrained.items() if key != "bos"}
-    return from_spec(own.spec | {"start": start, "pretrained": pretrained})
+    return from_spec(own.spec | {"start": start, "one_text": False, "pretrained": pretrained})
 
 
 def same_tokenizer(first_spec: dict[str, Any], second_spec: dict[str, Any]) -> bool:
     """Whether ids mean the same to both, and text gets the same ids, whatever the two are called."""
     if first_spec["eot"] != second_spec["eot"]:
         return False
-    if first_spec == second_spec or ("json" in first_spec and first_spec["json"] == second_spec.get("json")):
+    keys = ["json"] if "json" in first_spec else ["name", "vocab_size", "chars", "words"]
+    if all(first_spec.get(key) == second_spec.get(key) for key in keys):
         return True
     first, second = from_spec(first_spec), from_spec(second_spec)
     tokens = ordinary_tokens(first)

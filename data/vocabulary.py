@@ -1,9 +1,11 @@
 """Vocabularies that other packages apply: tiktoken's encodings, and a tokenizer.json. Imported on first use."""
 
 import contextlib
+import functools
 import json
 import re
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -13,6 +15,7 @@ from tiktoken.load import read_file
 
 from nanocope.cli.errors import UserError, extra, require
 from nanocope.data import hub
+from nanocope.data.tokenization import UNUSED, Tokenizer
 
 TIMEOUT = (10, 60)  # seconds to connect, and between bytes
 GPT2_ON_HUB = {"vocab.bpe": "merges.txt", "encoder.json": "vocab.json"}  # the same bytes by other names
@@ -58,36 +61,37 @@ def tokenizers_package() -> ModuleType:
     return tokenizers
 
 
-class TokenizerJson:
-    """Set up to give all of a text's ids, the same each time, and to read a special token's name as text."""
+class HuggingFace(Tokenizer):
+    """The spec holds a whole tokenizer.json. It is parsed on first use, so that training needs no `tokenizers`."""
 
-    def __init__(self, text: str) -> None:
-        content = json.loads(text) | {"truncation": None, "padding": None}
+    @functools.cached_property
+    def backend(self) -> Any:
+        """Set up to give all of a text's ids, the same each time, and to read a special token's name as text."""
+        content = json.loads(self.spec["json"]) | {"truncation": None, "padding": None}
         content["model"].pop("dropout", None)
-        self.backend = tokenizers_package().Tokenizer.from_str(json.dumps(content))
-        self.backend.encode_special_tokens = True
-        self.added = {i: token.content for i, token in self.backend.get_added_tokens_decoder().items()}
         self.decoder = json.dumps(content.get("decoder"))
+        self.added = {token["id"]: token["content"] for token in content["added_tokens"]}
+        backend = tokenizers_package().Tokenizer.from_str(json.dumps(content))
+        backend.encode_special_tokens = True
+        return backend
 
-    def encode(self, piece: str, before: str = "") -> np.ndarray:
+    def encode_after(self, before: str, piece: str) -> np.ndarray:
         if before:  # SentencePiece puts a space before a text. Let `before` take it, and drop the ids of `before`.
-            head, ids = self.encode(before), self.encode(before + piece)
+            head, ids = self.encode_after("", before), self.encode_after("", before + piece)
             if np.array_equal(ids[: len(head)], head):
                 return ids[len(head) :]
         (encoded,) = self.backend.encode_batch_fast([piece], add_special_tokens=False)  # releases the GIL
         return np.array(encoded.ids, np.uint32)
 
-    def decode(self, token: int) -> bytes | None:
+    def decode_token(self, token: int) -> bytes:
         """The package itself decodes to text, which loses a token that is part of a character."""
-        if token in self.added:
-            return self.added[token].encode()
         spelling = self.backend.id_to_token(token)
         if spelling is None:
-            return None
+            return UNUSED
+        if token in self.added or self.backend.decoder is None:
+            return self.added.get(token, spelling).encode()
         if '"ByteLevel"' in self.decoder and all(char in BYTE_OF for char in spelling):
             return bytes(BYTE_OF[char] for char in spelling)
         if '"ByteFallback"' in self.decoder and re.fullmatch("<0x[0-9A-F]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
-        if self.backend.decoder is None:
-            return spelling.encode()
         return self.backend.decoder.decode(["a", spelling])[1:].encode()  # decoders strip a text's first space

@@ -1,29 +1,15 @@
-"""How transformers describes the models that we can compute: the keys of config.json, and the weights' names."""
+"""The families of transformers' models that we can compute: their configs as our options, and their weights."""
 
+from collections import defaultdict
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from nanocope.cli.errors import require
 
+MODEL_TYPES = "gpt2", "llama", "mistral", "qwen2", "qwen3"
 LONGEST_BLOCK = 2048  # for models with RoPE: block_size is only the default window, and must fit any machine
-
-# transformers leaves a key out of config.json when it has its default. These are the keys that change the logits.
-GPT2_DEFAULTS = {
-    "vocab_size": 50257,
-    "n_positions": 1024,
-    "n_embd": 768,
-    "n_layer": 12,
-    "n_head": 12,
-    "n_inner": None,
-    "activation_function": "gelu_new",
-    "layer_norm_epsilon": 1e-5,
-    "tie_word_embeddings": True,
-}
-GPT2_SYNONYMS = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
 GPT2_ACTIVATIONS = {
     "gelu_new": "gelu",
     "gelu_fast": "gelu",
@@ -31,57 +17,34 @@ GPT2_ACTIVATIONS = {
     "gelu": "gelu_exact",
     "relu2": "relu2",
 }
-LLAMA_DEFAULTS = {
-    "vocab_size": 32000,
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": None,
-    "max_position_embeddings": 2048,
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
+LLAMA_NAMES = {  # theirs: ours
+    "embed_tokens": "wte",
+    "layers": "h",
+    "input_layernorm": "ln_1",
+    "self_attn": "attn",
+    "q_proj": "c_attn",
+    "k_proj": "c_attn",
+    "v_proj": "c_attn",
+    "o_proj": "c_proj",
+    "post_attention_layernorm": "ln_2",
+    "gate_proj": "c_gate",
+    "up_proj": "c_fc",
+    "down_proj": "c_proj",
+    "norm": "ln_f",
 }
-LLAMA_STYLE = {  # by model_type, with the defaults that differ from Llama's
-    "llama": {},
-    "mistral": {
-        "intermediate_size": 14336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131072,
-        "sliding_window": 4096,
-    },
-    "qwen2": {
-        "vocab_size": 151936,
-        "intermediate_size": 22016,
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32768,
-    },
-}
-LLAMA_MODULES = {  # ours: theirs, stacked
-    "wte": ["embed_tokens"],
-    "ln_1": ["input_layernorm"],
-    "attn.c_attn": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "attn.c_proj": ["self_attn.o_proj"],
-    "ln_2": ["post_attention_layernorm"],
-    "mlp.c_gate": ["mlp.gate_proj"],
-    "mlp.c_fc": ["mlp.up_proj"],
-    "mlp.c_proj": ["mlp.down_proj"],
-    "ln_f": ["norm"],
-    "lm_head": ["lm_head"],
-}
+
+Options = dict[str, Any]  # the arguments of GPTConfig
+Weights = dict[str, Tensor]
 
 
 def only(config: dict[str, Any], key: str, *known: Any) -> None:
-    """Refuse a value that we do not implement. The first known one is the default."""
+    """Refuse a value that we do not implement."""
     value = config.get(key)
     choices = ", ".join(str(choice) for choice in known)
     require(value is None or value in known, f"{key}={value} is not implemented, only {choices}")
 
 
-def gpt2_args(config: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of GPTConfig."""
-    config = GPT2_DEFAULTS | config | {key: config[other] for other, key in GPT2_SYNONYMS.items() if other in config}
+def gpt2_options(config: dict[str, Any]) -> Options:
     only(config, "activation_function", *GPT2_ACTIVATIONS)
     only(config, "scale_attn_weights", True)
     only(config, "scale_attn_by_inverse_layer_idx", False)
@@ -95,74 +58,68 @@ def gpt2_args(config: dict[str, Any]) -> dict[str, Any]:
         "norm_eps": config["layer_norm_epsilon"],
         "mlp": GPT2_ACTIVATIONS[config["activation_function"]],
         "mlp_width": config["n_inner"],
-        "tie_embeddings": config["tie_word_embeddings"],
         "bias": True,
         "pos": "abs",
     }
 
 
-def llama_args(config: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of GPTConfig."""
+def gpt2_weights(theirs: Weights) -> Weights:
+    """GPT-2's linear layers are stored as (in, out)."""
+    ours = {name.removeprefix("transformer."): weight for name, weight in theirs.items()}
+    return {name: weight.t() if ".c_" in name else weight for name, weight in ours.items()}
+
+
+def llama_options(config: dict[str, Any]) -> Options:
     family = config["model_type"]
-    config = LLAMA_DEFAULTS | LLAMA_STYLE[family] | config
     only(config, "hidden_act", "silu", "swish")
-    only(config, "head_dim", config["hidden_size"] // config["num_attention_heads"])
-    only(config, "rope_interleaved", False)
-    only(config, "use_sliding_window", False)  # in some layers only
-    for layer_type in config.get("layer_types") or []:
+    for layer_type in config.get("layer_types") or []:  # a window in only some layers
         only({"layer_types": layer_type}, "layer_types", "full_attention")
-    return rope_args(config) | {
+    return rope_options(config["rope_parameters"], config["max_position_embeddings"]) | {
         "vocab_size": config["vocab_size"],
         "block_size": min(config["max_position_embeddings"], LONGEST_BLOCK),
         "n_layer": config["num_hidden_layers"],
         "n_head": config["num_attention_heads"],
         "n_kv_head": config["num_key_value_heads"],
         "n_embd": config["hidden_size"],
+        "head_dim": config.get("head_dim"),
+        "qk_norm": family == "qwen3",
         "norm": "rms",
         "norm_eps": config["rms_norm_eps"],
         "mlp": "swiglu",
         "mlp_width": config["intermediate_size"],
-        "tie_embeddings": config["tie_word_embeddings"],
-        "bias": any(llama_has_bias(config, module) for module in LLAMA_MODULES),
         "pos": "rope",
         "window": config["sliding_window"] if family == "mistral" else None,
     }
 
 
-def rope_args(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4 writes rope_theta and rope_scaling, and 5 puts both into rope_parameters."""
-    rope: dict[str, Any] = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope.setdefault("rope_type", rope.get("type"))
-    only(rope, "rope_type", "default", "yarn")
+def rope_options(rope: dict[str, Any], context: int) -> Options:
+    only(rope, "rope_type", "default", "yarn", "llama3")
     only(rope, "partial_rotary_factor", 1)
-    longest = config["max_position_embeddings"]
-    args = {"rope_theta": float(rope["rope_theta"]), "train_length": longest}
-    if rope["rope_type"] != "yarn":
-        return args
+    options = {"rope_theta": float(rope["rope_theta"]), "train_length": context}
+    if rope["rope_type"] == "default":
+        return options
 
+    length = rope["original_max_position_embeddings"]
+    factor = float(rope["factor"] or context / length)
+    options |= {"rope_scaling": rope["rope_type"], "rope_factor": factor, "rope_length": length}
+    if rope["rope_type"] == "llama3":
+        return options | {"rope_low_freq": rope["low_freq_factor"], "rope_high_freq": rope["high_freq_factor"]}
     only(rope, "beta_fast", 32)
     only(rope, "beta_slow", 1)
     only(rope, "truncate", True)
     for key in "attention_factor", "mscale", "mscale_all_dim":
         only(rope, key, None)
-    original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings") or longest
-    return args | {"train_length": original, "rope_factor": float(rope.get("factor") or longest / original)}
+    return options
 
 
-def llama_has_bias(config: dict[str, Any], module: str) -> bool:
-    if config["model_type"] == "qwen2":
-        return module == "attn.c_attn"
-    key = {"attn": "attention_bias", "mlp": "mlp_bias"}.get(module.partition(".")[0], "")
-    return config["model_type"] == "llama" and bool(config.get(key))
+def llama_weights(theirs: Weights) -> Weights:
+    parts = defaultdict(list)
+    for name, weight in theirs.items():
+        words = [LLAMA_NAMES.get(word, word) for word in name.removeprefix("model.").split(".")]
+        parts[".".join(words)].append(weight)  # q, k and v come in this order, and are one matrix here
+    ours = {name: torch.cat(stack) if len(stack) > 1 else stack[0] for name, stack in parts.items()}
 
-
-def llama_names(config: dict[str, Any], name: str) -> list[str]:
-    """The weights that stack up to one of ours. There are none for a bias that only our block has."""
-    parts, layer = name.split("."), ""
-    if parts[0] == "h":
-        parts, layer = parts[2:], f"layers.{parts[1]}."
-    module, kind = ".".join(parts[:-1]), parts[-1]
-    if kind == "bias" and not llama_has_bias(config, module):
-        return []
-    return [f"{layer}{theirs}.{kind}" for theirs in LLAMA_MODULES[module]]
+    if any(name.endswith(".bias") for name in ours):  # our block has biases in all its linear layers, or in none
+        for name in [name for name in ours if ".c_" in name]:
+            ours.setdefault(name.replace(".weight", ".bias"), torch.zeros(len(ours[name])))
+    return ours

@@ -10,26 +10,34 @@ from nanocope.cli.errors import UserError, extra, require
 
 SETTINGS = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model"]  # configs, chat templates and vocabularies
 WEIGHTS = ["model*.safetensors"]
+HUB_ADVICE = "Check the name and the connection, and that it has safetensors. A gated model needs HF_TOKEN"
 
 
 def transformers_package() -> ModuleType:
-    wanted = '"transformers>=5"'
+    wanted = '"transformers>=5.27"'
     transformers = extra("transformers", wanted)
-    require(int(transformers.__version__.partition(".")[0]) >= 5, f"transformers is too old: pip install {wanted}")
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    require(version >= (5, 27), f"transformers {transformers.__version__} is too old: pip install {wanted}")
     return transformers
 
 
 @contextlib.contextmanager
-def reading(source: str | Path) -> Iterator[None]:
-    """transformers, the Hub's client and the packages behind them raise errors of many types for a bad file."""
+def reading(source: str) -> Iterator[None]:
+    """transformers and the packages behind it raise errors of many types for a bad file, and log pages about it."""
+    logging = transformers_package().logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         yield
+    except UserError as error:
+        raise UserError(f"cannot load hf:{source}: {error}") from error
     except Exception as error:
-        cause = " ".join(str(error).split())
-        if not isinstance(error, UserError):
-            cause = f"{type(error).__name__}: {cause}\nCheck the name, the connection and HF_TOKEN"
-            cause += "; in a clone, run `git lfs pull`"
-        raise UserError(f"cannot load {source}: {cause}") from error
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        is_folder = Path(source).expanduser().is_dir()
+        advice = "Check its files; in a clone, run `git lfs pull`" if is_folder else HUB_ADVICE
+        raise UserError(f"cannot load hf:{source}: {cause}\n{advice}") from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def find(source: str, patterns: list[str]) -> Path:
@@ -48,35 +56,38 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_tokenizer(source: str) -> dict[str, Any]:
-    """Its spec."""
-    transformers = transformers_package()
-    with reading(f"hf:{source}"):
-        folder = find(source, SETTINGS)
-        config = read_config(folder)
-        names_a_class = config.get("model_type") or (folder / "tokenizer_config.json").exists()
-        loader = transformers.AutoTokenizer if names_a_class else transformers.PreTrainedTokenizerFast
-        theirs = loader.from_pretrained(folder, trust_remote_code=False)
-        # Without its files, a family's class makes up an empty vocabulary.
-        found = any((folder / name).exists() for name in ("tokenizer.json", *theirs.vocab_files_names.values()))
-        require(found and theirs.is_fast, "it has no tokenizer.json; a tokenizer's save_pretrained writes one")
+    with reading(source):
+        return tokenizer_spec(find(source, SETTINGS), source)
 
-    # An export names its bytes, characters, words or tiktoken encoding, which hold unless they were added to.
-    size, own = max(theirs.get_vocab().values()) + 1, config.get("nanocope_tokenizer")
-    if own and size == own["vocab_size"] + (own["eot"] is None) and not theirs.chat_template:
-        return own
 
-    encoded = theirs("a", return_special_tokens_mask=True)
-    ends = as_list(theirs.eos_token_id) + as_list(config.get("eos_token_id"))
-    require(not ends or ends[0] < size, f"hf:{source} ends a text with an id that its tokenizer lacks: {ends[:1]}")
+def tokenizer_spec(folder: Path, source: str) -> dict[str, Any]:
+    transformers, config = transformers_package(), read_config(folder)
+    names_a_class = config.get("model_type") or (folder / "tokenizer_config.json").exists()
+    loader = transformers.AutoTokenizer if names_a_class else transformers.PreTrainedTokenizerFast
+    theirs = loader.from_pretrained(folder, trust_remote_code=False)
+    # Without its files, a family's class makes up an empty vocabulary.
+    found = any((folder / name).exists() for name in ("tokenizer.json", *theirs.vocab_files_names.values()))
+    require(found and theirs.is_fast, "it has no tokenizer.json; a tokenizer's save_pretrained writes one")
     settings = theirs.special_tokens_map | {
         "extra_special_tokens": [str(token) for token in theirs.extra_special_tokens],
         "chat_template": theirs.chat_template,
     }
+
+    # An export names its bytes, characters, words or tiktoken encoding, which hold unless they were added to.
+    size, own = max(theirs.get_vocab().values()) + 1, config.get("nanocope_tokenizer")
+    if own and size == own["vocab_size"] + (own["eot"] is None):
+        return own | {"settings": settings}
+
+    ends = as_list(theirs.eos_token_id) + as_list(config.get("eos_token_id"))
+    require(not ends or ends[0] < size, f"it ends a text with an id that its tokenizer lacks: {ends[:1]}")
+    word = theirs.convert_ids_to_tokens(size // 2)  # any text will do that it can encode
+    encoded = theirs(word, return_special_tokens_mask=True)
     return {
         "name": f"hf:{source}",
         "vocab_size": size,
         "eot": ends[0] if ends else None,
         "start": encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)],
+        "bos": theirs.bos_token_id,  # declared, even if it is not added
         "json": theirs.backend_tokenizer.to_str(),
         "settings": settings,
     }

@@ -10,11 +10,16 @@ from nanocope.data.vocabulary import BYTE_OF, tokenizers_package
 UNKNOWN = "<|unknown|>"  # in no vocabulary, so that unknown text is an error, and is not dropped
 
 
-def tokenizer_json(tokenizer: Tokenizer) -> str:
-    if isinstance(tokenizer, tokenization.HuggingFace):
-        return tokenizer.spec["json"]
-
+def backend_of(tokenizer: Tokenizer) -> Any:
     tokenizers = tokenizers_package()
+    if isinstance(tokenizer, tokenization.HuggingFace):
+        backend = tokenizers.Tokenizer.from_str(tokenizer.vocabulary.backend.to_str())
+        if backend.encode("").ids != tokenizer.start:  # it must frame a prompt as we do
+            start = [(backend.id_to_token(token), token) for token in tokenizer.start]
+            single = [*(name for name, _ in start), "$A"]
+            backend.post_processor = tokenizers.processors.TemplateProcessing(single, [*single, "$B"], start)
+        return backend
+
     special = {} if tokenizer.eot is None else {EOT: tokenizer.eot}
     if isinstance(tokenizer, tokenization.Tiktoken):
         encoding = tokenization.encoding(tokenizer.spec["name"])
@@ -31,7 +36,7 @@ def tokenizer_json(tokenizer: Tokenizer) -> str:
         backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocab, unk_token=UNKNOWN))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(list(special))
-    return backend.to_str()
+    return backend
 
 
 def byte_level(ranks: dict[bytes, int], special: dict[str, int], pattern: str) -> Any:

@@ -8,7 +8,6 @@ import torch
 
 from nanocope.cli.errors import UserError, quote, require
 from nanocope.configurator import PathText
-from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training import checkpoint
 
@@ -111,8 +110,3 @@ def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:
 
         config.train_length = open_task(state["config"] | {"dataset": ""}).longest_trained
     return config
-
-
-def prompt_ids(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A text as a model reads it. An empty one starts as a new document does."""
-    return tokenizer.start_ids() + tokenizer.encode(text) or [tokenizer.eot or 0]
