@@ -6,7 +6,6 @@ parts merge by their log-sum-exp. Backward recomputes each block, unless the cal
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nanocope.kernels import eager_blocks
-from nanocope.kernels.eager_blocks import Block, Heads, band, gates, product
+from nanocope.kernels.call import Call
+from nanocope.kernels.eager_blocks import Block, Heads, band, product
+from nanocope.kernels.gate import in_torch
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ class Scores(NamedTuple):
     """A block's M queries against its K keys, and against the W keys of each row's band."""
 
     weights: Tensor  # (N, G, M, K), after the softmax
-    gate: Tensor  # (N, G, M, W), as are the rest
+    gate_slope: Tensor  # (N, G, M, W), as are the rest
     whole: Tensor  # the count's whole part,
     fraction: Tensor  # and what is left
     slope: Tensor  # z[whole + 1] - z[whole], and 0 at the cap
@@ -36,49 +37,21 @@ class Gradients(NamedTuple):
     k: Tensor
     v: Tensor
     k_gate: Tensor
-    table: Tensor | None
-    z_extra: Tensor | None
+    q_pos: Tensor
+    table: Tensor
 
 
-def one_query(
-    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None,
-) -> Tensor:  # fmt: skip
-    """Decoding: one row of the equations. It needs no blocks and no host sync."""
-    (B, H, _, D), (_, H_kv, Tk, _) = q.shape, k.shape
-    like, dtype = q, torch.promote_types(q.dtype, torch.float32)
-    q = q.to(dtype)
-    z = _position_logits(q, pos_emb, z_extra).reshape(B * H_kv, H // H_kv, -1)  # (N, G, P)
-    q = (q * scale).reshape(B * H_kv, H // H_kv, D)
-    scores = logits = q.bmm(k.to(dtype).flatten(0, 1).mT)  # (N, G, Tk)
-    if k_gate is not None:
-        logits = q.bmm(k_gate.to(dtype).flatten(0, 1).mT)
-
-    cap = z.size(2) - 1
-    count = gates(logits).flip(2).cumsum(2).flip(2).clamp(max=cap)
-    if reach is not None and reach < Tk:
-        count = F.pad(count[..., -reach:], (Tk - reach, 0), value=cap)
-    whole = count.long().clamp(0, cap)  # a NaN must not become a wild index
-    scores = scores + torch.lerp(z.gather(2, whole), z.gather(2, (whole + 1).clamp(max=cap)), count.frac())
-
-    if first_key is None:
-        weights = scores.softmax(2)
-    else:
-        hidden = torch.arange(Tk, device=q.device) < first_key.repeat_interleave(H_kv, 0)[:, None]
-        weights = scores.masked_fill(hidden, torch.finfo(dtype).min).softmax(2).masked_fill(hidden, 0)
-    return _shaped_like(like, weights.bmm(v.to(dtype).flatten(0, 1)))
+def one_query(call: Call, gate: str) -> Tensor:
+    return forward(call, gate)[0]
 
 
-def forward(
-    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None, keep: bool = False,
-) -> tuple[Tensor, ...]:  # fmt: skip
+def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
     """The output, four numbers for each query, and with `keep`, the tensors of all blocks' Scores if they fit.
 
     The numbers are its block's window, the distance from which keys went to the flash kernel, and if any did, the
     log-sum-exp and the share of the weight that the other keys have.
     """
-    x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
+    x, q, k, first_key, scale = _as_heads(call, gate), call.q, call.k, call.first_key, call.scale
     blocks = eager_blocks.narrow_windows(x, eager_blocks.cut(x))
     far = eager_blocks.flash_distance(x, blocks)
     flash = far < k.size(2)
@@ -110,15 +83,12 @@ def forward(
     out = _shaped_like(q, out)
     if first_key is not None:
         out.masked_fill_(_sees_nothing(first_key, k.size(2)), 0)
-    return out, stats.view(*q.shape[:2], 4, -1), *kept
+    return [out, stats.view(*q.shape[:2], 4, -1), *kept]
 
 
-def backward(
-    dout: Tensor, out: Tensor, stats: Tensor,
-    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None, needs_dz: bool, kept: Sequence[Tensor] = (),
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
-    x = _as_heads(q, k, v, k_gate, pos_emb, z_extra, first_key, scale, reach)
+def backward(call: Call, gate: str, dout: Tensor, out: Tensor, stats: Tensor, *kept: Tensor) -> list[Tensor | None]:
+    x = _as_heads(call, gate)
+    q, k, v, pos_emb, k_gate, q_pos, first_key, _, scale, _ = call
     if first_key is not None:
         dout = dout.masked_fill(_sees_nothing(first_key, k.size(2)), 0)
     dout = dout.to(x.q.dtype).contiguous().view(x.q.shape)
@@ -129,9 +99,10 @@ def backward(
 
     dk, dv = x.k.new_zeros(x.k.shape), x.v.new_zeros(x.v.shape)
     dk_gate = dk if k_gate is None else torch.zeros_like(dk)
-    dpos_emb = None if pos_emb is None else torch.zeros_like(pos_emb)
-    dz = x.q.new_empty(*q.shape[:3], x.cap + 1) if needs_dz else None
-    grads = Gradients(x.q.new_empty(x.q.shape), dk, dv, dk_gate, dpos_emb, dz)
+    dpos_emb = pos_emb.new_zeros(pos_emb.shape)
+    dq = x.q.new_empty(x.q.shape)
+    dq_pos = dq if q_pos is None else torch.zeros_like(dq)
+    grads = Gradients(dq, dk, dv, dk_gate, dq_pos, dpos_emb)
     blocks = list(eager_blocks.without_far_keys(x, blocks, far))
     n = len(Scores._fields)
     kept_scores = [Scores(*kept[i * n : (i + 1) * n]) if kept else None for i in range(len(blocks))]
@@ -153,10 +124,11 @@ def backward(
         grads.k[:, :-far].add_(far_dk[:, 0])
         grads.v[:, :-far].add_(far_dv[:, 0])
 
-    if dpos_emb is not None:  # the last row was taken from every other
-        dpos_emb[..., -1, :] = -dpos_emb.sum(-2)
-    dq, dk, dv = _shaped_like(q, grads.q), _shaped_like(k, dk), _shaped_like(v, dv)
-    return dq, dk, dv, None if k_gate is None else _shaped_like(k_gate, dk_gate), dpos_emb, dz
+    dpos_emb[..., -1, :] = -dpos_emb.sum(-2)  # the last row was taken from every other
+    optional = [
+        None if like is None else _shaped_like(like, grad) for like, grad in [(k_gate, dk_gate), (q_pos, dq_pos)]
+    ]
+    return [_shaped_like(q, dq), _shaped_like(k, dk), _shaped_like(v, dv), dpos_emb, *optional]
 
 
 def _differentiate(
@@ -167,7 +139,7 @@ def _differentiate(
     What was kept must not change, since retain_graph reads it again.
     """
     queries, dout = x.q[:, :, block.rows].contiguous(), dout[:, :, block.rows]
-    weights, gate, whole, fraction, slope = kept or _score(x, block, far, queries, None)
+    weights, gate_slope, whole, fraction, slope = kept or _score(x, block, far, queries, None)
     _add_to_keys(grads.v[:, block.keys], weights, dout)
     dscores = product(dout, x.v[:, block.keys].mT).mul_(weights)
     mean = (dscores if out is None else dout * out[:, :, block.rows]).sum(3, keepdim=True)
@@ -176,7 +148,8 @@ def _differentiate(
 
     # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
     to_upper = fraction * dbias if kept else fraction.mul_(dbias)
-    dz, upper = dbias.new_zeros(2, *dbias.shape[:3], x.cap + 1)
+    dz = dbias.new_zeros(*dbias.shape[:3], x.cap + 1)
+    upper = torch.zeros_like(dz)
     dz.scatter_add_(3, whole, dbias)
     upper.scatter_add_(3, whole, to_upper)
     upper[..., -1] = 0  # so that nothing, not even a NaN, passes to the next row
@@ -185,7 +158,7 @@ def _differentiate(
 
     # A gate is in the count of its own key and of every older one.
     dgate = torch.mul(slope, dbias, out=to_upper).cumsum_(3)
-    dlogits = aten.sigmoid_backward.grad_input(dgate, gate, grad_input=dgate)
+    dlogits = dgate.mul_(gate_slope)
     if x.k_gate is x.k:
         dbias += dlogits
     dq = product(dscores, x.k[:, block.keys])
@@ -198,12 +171,12 @@ def _differentiate(
         _add_to_keys(grads.k_gate[:, near.keys], upright, queries, x.scale)
     dq *= x.scale
 
-    # z = q · table + z_extra
-    if x.table is not None and grads.table is not None:
-        _through_table(_ungrouped(x, dz), _ungrouped(x, queries), _ungrouped(x, dq), x.table, grads.table)
-    if grads.z_extra is not None:
-        grads.z_extra[:, :, block.rows] = _ungrouped(x, dz)
+    # z = q_pos · table
+    q_pos = queries if x.q_pos is x.q else x.q_pos[:, :, block.rows].contiguous()
+    dq_pos = dq if x.q_pos is x.q else torch.zeros_like(dq)
+    _through_table(_ungrouped(x, dz), _ungrouped(x, q_pos), _ungrouped(x, dq_pos), x.table, grads.table)
     grads.q[:, :, block.rows] = dq
+    grads.q_pos[:, :, block.rows] = dq_pos
 
 
 def _through_table(dz: Tensor, queries: Tensor, dq: Tensor, table: Tensor, dtable: Tensor) -> None:
@@ -224,15 +197,15 @@ def _score(x: Heads, block: Block, far: int, queries: Tensor, lse: Tensor | None
     if block.window <= far:
         _add_from_distance(scores, far, -math.inf)
 
-    gate = gates(band(logits, block.window))
+    near_logits = band(logits, block.window)
+    gate, gate_slope = (y.masked_fill(near_logits == -math.inf, 0) for y in in_torch(x.gate, True)(near_logits))
     count = gate.flip(3).cumsum_(3).flip(3)
     _add_from_distance(count, block.window, math.inf)  # a band that is not slanted may pass the reach
     if x.k_gate is not x.k:
         scores[..., -block.M].add_(count[..., 0].clamp(max=0))  # a NaN gate must show in the output,
     count = count.nan_to_num_(x.cap).clamp_(max=x.cap)  # and must not become a wild index
 
-    z_extra = None if x.z_extra is None else x.z_extra[:, :, block.rows]
-    z = _position_logits(_ungrouped(x, queries), x.table, z_extra)
+    z = _ungrouped(x, x.q_pos[:, :, block.rows].contiguous()) @ x.table.mT
     z = z.contiguous().view(*queries.shape[:3], -1)  # (N, G, M, cap + 1)
     slopes = torch.empty_like(z)
     torch.sub(z.view(-1)[1:], z.view(-1)[:-1], out=slopes.view(-1)[:-1])  # one long row is faster than many short
@@ -243,13 +216,19 @@ def _score(x: Heads, block: Block, far: int, queries: Tensor, lse: Tensor | None
     near_scores = band(scores, block.window).add_(below)
     slope = torch.gather(slopes, 3, whole, out=below)
     near_scores.addcmul_(fraction, slope)
+    if x.power is not None:
+        capped = torch.ones_like(scores, dtype=torch.bool)
+        band(capped, block.window).copy_(whole == x.cap)
+        power = x.power[:, :, block.rows]
+        total = (power * scores).masked_fill_(~capped, -math.inf).logsumexp(3, keepdim=True).nan_to_num_(neginf=0.0)
+        scores = torch.where(capped, power * scores - total + total / power, scores)
 
     if lse is not None:
         lse[..., block.rows] = scores.amax(3)
     weights = torch.softmax(scores, 3, out=scores if scores.is_cpu else None)
     if lse is not None:
         lse[..., block.rows].sub_(weights.amax(3).log_())
-    return Scores(weights, gate, whole, fraction, slope)
+    return Scores(weights, gate_slope, whole, fraction, slope)
 
 
 def _masked_logits(x: Heads, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
@@ -273,38 +252,30 @@ def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float = 1.
     total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)), alpha=scale)
 
 
-def _as_heads(
-    q: Tensor, k: Tensor, v: Tensor, k_gate: Tensor | None, pos_emb: Tensor | None, z_extra: Tensor | None,
-    first_key: Tensor | None, scale: float, reach: int | None,
-) -> Heads:  # fmt: skip
+def _as_heads(call: Call, gate: str) -> Heads:
+    q, k, v, pos_emb, k_gate, q_pos, first_key, power, scale, reach = call
     (B, H, Tq, D), (_, H_kv, Tk, _) = q.shape, k.shape
     N, G, dtype = B * H_kv, H // H_kv, torch.promote_types(q.dtype, torch.float32)
     q = q.to(dtype).contiguous()
     k, v = k.to(dtype).flatten(0, 1).contiguous(), v.to(dtype).flatten(0, 1).contiguous()
     k_gate = k if k_gate is None else k_gate.to(dtype).flatten(0, 1).contiguous()
-    table, cap = None, 0
-    if pos_emb is not None:  # softmax ignores a constant, so let z be 0 at the cap
-        table, cap = pos_emb - pos_emb[..., -1:, :], pos_emb.size(-2) - 1
-    if z_extra is not None:
-        z_extra, cap = z_extra.expand(B, H, Tq, -1), z_extra.size(3) - 1
+    q = q.view(N, G, Tq, D)
+    q_pos = q if q_pos is None else q_pos.to(dtype).contiguous().view(q.shape)
+    table, cap = (
+        pos_emb - pos_emb[..., -1:, :],
+        pos_emb.size(-2) - 1,
+    )  # softmax ignores a constant, so z is 0 at the cap
+    if power is not None:
+        power = power.expand(B, Tq).repeat_interleave(H_kv, 0)[:, None, :, None]
     if first_key is not None:  # a query that sees no key is given its own, and its result is dropped
         own = torch.arange(Tk - Tq, Tk, device=q.device)
         first_key = first_key.clamp(min=0).minimum(own).repeat_interleave(H_kv, 0)[:, None, :, None]
-    return Heads(q.view(N, G, Tq, D), k, v, k_gate, table, z_extra, first_key, scale, reach or Tk, cap, H)
+    return Heads(q, k, v, k_gate, q_pos, table, power, first_key, scale, reach or Tk, cap, H, gate)
 
 
 def _ungrouped(x: Heads, rows: Tensor) -> Tensor:
     """(N, G, M, C) as (B, H, M, C)."""
     return rows.view(-1, x.H, *rows.shape[2:])
-
-
-def _position_logits(q: Tensor, pos_emb: Tensor | None, z_extra: Tensor | None) -> Tensor:
-    """z, (B, H, Tq, P)."""
-    if pos_emb is None:
-        assert z_extra is not None
-        return z_extra.to(q.dtype).expand(*q.shape[:3], -1)
-    z = q @ pos_emb.mT
-    return z if z_extra is None else z + z_extra
 
 
 def _sees_nothing(first_key: Tensor, Tk: int) -> Tensor:

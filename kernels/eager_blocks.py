@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nanocope.kernels.gate import in_torch
+
 FEW_QUERIES = 16  # so many count all their keys, which needs no host sync
 STEP = 32  # of the windows; a CPU does what is left of a row without vector instructions
 FLASH_FROM = 1280  # on fewer far keys, the flash kernel's large tiles waste too much beside the diagonal
@@ -20,13 +22,15 @@ class Heads(NamedTuple):
     k: Tensor  # (N, Tk, D), as are v and k_gate
     v: Tensor
     k_gate: Tensor  # k itself, unless the gates have keys of their own
-    table: Tensor | None  # (cap + 1, D) or (H, cap + 1, D), with a last row of 0
-    z_extra: Tensor | None  # (B, H, Tq, cap + 1)
+    q_pos: Tensor  # q itself, unless others read the table
+    table: Tensor  # (cap + 1, D) or (H, cap + 1, D), with a last row of 0
+    power: Tensor | None  # (N, 1, Tq, 1)
     first_key: Tensor | None  # (N, 1, Tq, 1), from 0 to the query's own index
     scale: float
     reach: int
     cap: int
     H: int  # query heads in a batch row
+    gate: str
 
 
 class Block(NamedTuple):
@@ -58,10 +62,6 @@ class Block(NamedTuple):
             yield self._replace(rows=slice(row, stop), keys=keys, seen_by_all=min(self.seen_by_all, keys.stop))
 
 
-def gates(logits: Tensor) -> Tensor:
-    return logits.sigmoid()
-
-
 def product(x: Tensor, y: Tensor) -> Tensor:
     """(N, G, M, A) times (N, A, C). A group's queries are stacked, so that its keys are never repeated."""
     N, G, M, A = x.shape
@@ -90,7 +90,7 @@ def block_rows(x: Heads, keys: int) -> int:
 
 def may_use_flash(x: Heads) -> bool:
     """The kernel scales its mask too, so a scale must be positive."""
-    return x.q.is_cpu and x.first_key is None and x.scale > 0 and FLASH_FROM < x.q.size(2) == x.k.size(1)
+    return x.q.is_cpu and x.first_key is x.power is None and x.scale > 0 and FLASH_FROM < x.q.size(2) == x.k.size(1)
 
 
 def cut(x: Heads) -> list[Block]:
@@ -148,7 +148,7 @@ def _worth_trying(block: Block, window: int) -> bool:
 def _least_count(x: Heads, block: Block, window: int) -> Tensor:
     """Hidden keys may count here: a row whose window holds one sees nothing beyond it."""
     logits = product(x.scale * x.q[:, :, block.rows], x.k_gate[:, block.within(window).keys].mT)
-    return gates(band(logits, window)).sum(3).min()
+    return in_torch(x.gate)(band(logits, window)).sum(3).min()
 
 
 def flash_distance(x: Heads, blocks: list[Block]) -> int:
