@@ -10,13 +10,13 @@ if not __package__:  # run as a script
 
 from nanocope.cli.errors import require, run
 from nanocope.model import GPT, GPTConfig
-from nanocope.training.parallel import Loss
+from nanocope.training.parallel import window_splitter
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 SHAPE = GPTConfig(n_layer=2, n_head=8, n_kv_head=2, n_embd=256, npos=16, block_size=4096, vocab_size=256)
 
 
-def activation_bytes(loss_of: Loss, idx: torch.Tensor) -> int:
+def activation_bytes(model: GPT, *batch: object) -> int:
     """All that the forward pass keeps for the backward pass, but the weights."""
     sizes = {}
 
@@ -25,8 +25,8 @@ def activation_bytes(loss_of: Loss, idx: torch.Tensor) -> int:
         return x
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
-        loss_of(idx, idx)
-    weights = {p.data_ptr() for p in loss_of.parameters()}
+        model(*batch, return_logits=False)
+    weights = {p.data_ptr() for p in model.parameters()}
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
@@ -36,9 +36,10 @@ def main(argv: list[str]) -> None:
     with rt.joined("auto"):
         model = GPT(SHAPE).to(rt.device)
         idx = torch.zeros(1, SHAPE.block_size, dtype=torch.long, device=rt.device)
-        whole = activation_bytes(Loss(model, 1), idx)
+        whole = activation_bytes(model, idx, idx)
         for split in (n for n in (1, 2, 4, 8) if rt.world % n == 0):
-            most = max(rt.gather(activation_bytes(Loss(model, split), idx)))
+            batch = window_splitter(split, SHAPE, rt)(idx, idx)
+            most = max(rt.gather(activation_bytes(model, *batch)))
             rt.say(f"sequence_parallel={split}: {most / 1e6:.1f} MB on the fullest rank, {most / whole:.2f} of all")
 
 

@@ -17,7 +17,6 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from nanocope.cli.errors import require
 from nanocope.model import GPT, Attention, GPTConfig, KVCache, Layout
 from nanocope.training.runtime import GROUP_TIMEOUT, Runtime
-from nanocope.training.state import RunState
 
 
 def distribute(model: GPT, rt: Runtime) -> DDP:
@@ -49,51 +48,6 @@ def window_splitter(
         return x[:, index], y[:, index], share
 
     return split
-
-
-def check_ranks(state: RunState, rt: Runtime) -> None:
-    config = state.config
-    split, micro_batches = config["sequence_parallel"], config["gradient_accumulation_steps"]
-    require(
-        split == 1 or not config["task"],
-        "sequence_parallel splits windows of text, and a task's examples vary in length; pass --sequence_parallel=1",
-    )
-    require(
-        rt.world % split == 0,
-        f"sequence_parallel={split} does not divide the number of ranks, {rt.world}. "
-        f"Start a multiple of {split} with torchrun, or pass --sequence_parallel=1",
-    )
-    require(
-        config["block_size"] % split == 0,
-        f"sequence_parallel={split} does not divide block_size={config['block_size']}; make that a multiple of {split}",
-    )
-    replicas = rt.world // split
-    fitting = ", ".join(str(n * split) for n in range(1, micro_batches + 1) if micro_batches % n == 0)
-    require(
-        micro_batches % replicas == 0,
-        f"{rt.world} ranks cannot share gradient_accumulation_steps={micro_batches}. "
-        f"Make it a multiple of {replicas}, or use {fitting} ranks",
-    )
-    require(
-        len(set(rt.gather(state.step))) == 1,
-        "the ranks see different checkpoints; put out_dir on a disk that all nodes share",
-    )
-    require(len(set(rt.gather(state.data))) == 1, "the ranks see different data; copy the same dataset to every node")
-
-
-class Loss(nn.Module):
-    def __init__(self, model: GPT, sequence_parallel: int) -> None:
-        super().__init__()
-        self.model = model
-        self.group = None
-        if sequence_parallel > 1:
-            self.group, _ = dist.new_subgroups(sequence_parallel, timeout=GROUP_TIMEOUT)
-
-    def forward(self, idx: Tensor, targets: Tensor) -> Tensor:
-        if self.group is None:
-            return self.model.loss(idx, targets)
-        own = Share(idx.size(1), self.group)
-        return self.model.loss(idx[:, own.index(idx)], targets[:, own.index(idx)], own)
 
 
 class Share(KVCache):
