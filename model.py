@@ -13,14 +13,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from nanocope import cope
-from nanocope.cli import checks
-from nanocope.cli.errors import UserError, require
-from nanocope.kernels.loss import chunked_loss
+from nanocope.cli import model_checks
+from nanocope.cli.errors import require
+from nanocope.kernels import flex
+from nanocope.kernels.loss import mean_loss
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
 
 Encoding = Literal["cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"]
-Losses = dict[str, list[Tensor]]  # by their names in the log
 
 
 @dataclass(kw_only=True)
@@ -72,7 +72,7 @@ class ModelOptions:
     recompute: bool = False  # activation checkpointing: less memory, about a third more work
 
     def __post_init__(self) -> None:
-        _check_options(self)
+        model_checks.check_options(self)
 
     @property
     def head_size(self) -> int:
@@ -95,9 +95,7 @@ class GPTConfig(ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.at_least(self, 1, "vocab_size", "n_tokens")
-        require((self.n_tokens or 0) <= self.vocab_size, f"n_tokens={self.n_tokens} is more than vocab_size")
-        require(self.eot is not None or not self.mask_documents, "mask_documents needs eot, the end-of-text token's id")
+        model_checks.check_vocabulary(self)
 
 
 class Layout(NamedTuple):
@@ -107,7 +105,7 @@ class Layout(NamedTuple):
     positions: Tensor  # (B or 1, T), each one's index in its own document
     first_key: Tensor | None  # (B, T), the oldest token that padding and documents let each one see; None: all
     rotation: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, each (B or 1, 1, T, D / 2)
-    extra_losses: Losses  # a layer may append one, and training adds the mean for each name to its loss
+    extra_losses: dict[str, list[Tensor]]  # a layer may add one; each name's mean joins the loss, and is logged
 
 
 class KVCache:
@@ -126,33 +124,18 @@ class KVCache:
         end = start + new.size(2)
         store = self.stores.get(name, new[:, :, :0])
         if len(store) != len(new):
-            raise UserError(f"this cache holds a batch size of {len(store)}, not {len(new)}; use a new KVCache")
+            raise ValueError(f"this cache holds a batch size of {len(store)}, not {len(new)}; use a new KVCache")
         if store.size(2) < end:
             store = self.stores[name] = F.pad(store, (0, 0, 0, 2 * end - store.size(2)))
         store[:, :, start:end] = new
         return store[:, :, :end]
 
-    def attend(
-        self,
-        attention: "Attention",
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        k_gate: Tensor | None,
-        q_pos: Tensor | None,
-        layout: Layout,
-    ) -> Tensor:
-        """A layer's attention, with the earlier tokens' keys and values before the new ones."""
-        k = self.update(f"k {attention.layer}", layout.start, k)
-        v = self.update(f"v {attention.layer}", layout.start, v)
-        if k_gate is not None:
-            k_gate = self.update(f"k_gate {attention.layer}", layout.start, k_gate)
-        return attention.attend(q, k, v, k_gate, q_pos, layout)
+    def attend(self, attention: "Attention", *inputs: Any) -> Tensor:
+        """training/parallel.py replaces these three methods, to split a window among ranks."""
+        return attention.attend(*inputs)
 
 
-def lay_out(
-    idx: Tensor, config: GPTConfig, cache: KVCache | None, first_key: Tensor | None, extra_losses: Losses
-) -> Layout:
+def lay_out(idx: Tensor, config: GPTConfig, cache: KVCache | None, first_key: Tensor | None) -> Layout:
     start = 0 if cache is None else cache.length
     index = torch.arange(idx.size(1), device=idx.device) if cache is None else cache.index(idx)
 
@@ -167,10 +150,10 @@ def lay_out(
     positions = index[None] if first_key is None else index - first_key
 
     rotation = rope_rotation(positions, config) if "rope" in config.pos else None
-    return Layout(start, positions, first_key, rotation, extra_losses)
+    return Layout(start, positions, first_key, rotation, {})
 
 
-# The baseline encodings. Absolute positions are one line of GPT.hidden.
+# The baseline encodings. Absolute positions are one line of GPT.forward.
 
 
 def rope_rotation(positions: Tensor, config: GPTConfig) -> tuple[Tensor, Tensor]:
@@ -201,32 +184,33 @@ def rope(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
     return torch.cat([a * cos - b * sin, a * sin + b * cos], -1).to(x.dtype)
 
 
-def relative_bias(q: Tensor, rel_emb: Tensor, Tk: int, correction: Tensor | None) -> Tensor:
-    """A learnt vector for each distance, up to a cap. Returns (B, H, T, Tk)."""
-    (B, H, T, _), cap = q.shape, len(rel_emb) - 1
-    z = q @ rel_emb.T  # (B, H, T, cap + 1)
-    if correction is not None:
-        z = z + correction.to(z.dtype)
-    return z.gather(3, cope.distances(T, Tk, q.device).clamp(0, cap).expand(B, H, T, Tk))
-
-
-def alibi_bias(q: Tensor, Tk: int) -> Tensor:
-    """Each head's logit falls with the distance, by a fixed slope. Returns (1, H, T, Tk)."""
-    _, H, T, _ = q.shape
-    return (-cope.alibi_slopes(H, q.device) * cope.distances(T, Tk, q.device)).to(q.dtype)
-
-
-def plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, first_key: Tensor | None) -> Tensor:
-    T, Tk, grouped = q.size(2), k.size(2), bool(q.size(1) != k.size(1))
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, first_key: Tensor | None, bias: cope.Bias | None, power: Tensor | None, cap: int
+) -> Tensor:
+    """Attention without CoPE. `power` is the length correction's, for the keys that are `cap` or more tokens back."""
+    (_, H, T, D), (_, H_kv, Tk, _) = q.shape, k.shape
     if bias is None and first_key is None and T in (1, Tk):  # flash attention needs no mask for these
-        return F.scaled_dot_product_attention(q, k, v, is_causal=bool(T > 1), enable_gqa=grouped)
-    mask = cope.visible_keys(T, Tk, first_key, q.device)
-    if bias is not None:
-        mask = torch.where(mask, bias, -math.inf)
-    if grouped and q.is_cuda:  # with both shared heads and a mask, older torch falls back on T × T floats a head
-        group = q.size(1) // k.size(1)
-        k, v, grouped = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), False
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=grouped)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=bool(T > 1), enable_gqa=bool(H_kv != H))
+    if first_key is None:
+        first_key = q.new_zeros(1, T, dtype=torch.long)
+    if bias is None and (fused := flex.attention(q, k, v, first_key)) is not None:
+        return fused
+    if H_kv != H:  # with both shared heads and a mask, torch 2.11 has no fused kernel
+        k, v = k.repeat_interleave(H // H_kv, 1), v.repeat_interleave(H // H_kv, 1)
+
+    def block(rows: slice, end: int) -> Tensor:
+        queries, keys = q[:, :, rows], k[:, :, :end]
+        distance = cope.distances(queries.size(2), end, q.device)
+        mask = visible = (distance >= 0) & (torch.arange(end, device=q.device) >= first_key[:, None, rows, None])
+        if bias is not None:
+            added = bias(queries, end)  # (B or 1, H, rows, end)
+            if power is not None:
+                logits = queries @ keys.mT * D**-0.5 + added.float()
+                added = added + (cope.length_correction(logits, visible & (distance >= cap), power[:, rows]) - logits)
+            mask = torch.where(visible, added, -math.inf).to(q.dtype)
+        return F.scaled_dot_product_attention(queries, keys, v[:, :, :end], attn_mask=mask)
+
+    return cope.in_blocks(block, q[:, :1] if bias is None else q, Tk)  # a mask alone serves all heads
 
 
 # The layers
@@ -275,6 +259,9 @@ class Attention(nn.Module):
         if cache is None:
             y = self.attend(q, k, v, k_gate, q_pos, layout)
         else:
+            k, v = cache.update(f"k {self.layer}", layout.start, k), cache.update(f"v {self.layer}", layout.start, v)
+            if k_gate is not None:
+                k_gate = cache.update(f"k_gate {self.layer}", layout.start, k_gate)
             y = cache.attend(self, q, k, v, k_gate, q_pos, layout)
         return self.c_proj(y.transpose(1, 2).flatten(2))
 
@@ -288,23 +275,23 @@ class Attention(nn.Module):
             window_start = (torch.arange(Tk - T, Tk, device=q.device) + 1 - self.window).clamp(min=0).expand(B, T)
             first_key = window_start if first_key is None else first_key.maximum(window_start)
 
-        correction, train_length = None, config.train_length or config.block_size
-        if config.length_correction and Tk > train_length:
-            rows = config.npos if "cope" in config.pos else config.rel_max + 1
-            keys_seen = torch.arange(Tk - T, Tk, device=q.device)[None] + 1 - (0 if first_key is None else first_key)
-            correction = cope.length_correction(keys_seen, train_length, rows)
-
-        bias = None
-        if "rel" in config.pos:
-            bias = relative_bias(q, self.rel_emb, Tk, correction if config.pos == "rel" else None)
-        elif config.pos == "alibi":
-            bias = alibi_bias(q, Tk)
+        bias = self.distance_bias if config.pos.endswith(("rel", "alibi")) else None
+        train_length = (config.train_length or config.block_size) if config.length_correction else None
         if self.cope is None:
-            return plain_attention(q, k, v, bias, first_key)
-        inputs = cope.Inputs(q, k, v, k_gate, None, None, first_key, config.head_size**-0.5, config.cope_reach or None)
-        if correction is not None:
-            inputs = cope.with_z(inputs, correction)
-        return self.cope(inputs, q if q_pos is None else q_pos, bias, config.attn)
+            power = cope.correction_power(T, Tk, first_key, train_length, q.device) if "rel" in config.pos else None
+            return plain_attention(q, k, v, first_key, bias, power, config.rel_max)
+        reach = config.cope_reach or None
+        options = dict(k_gate=k_gate, q_pos=q_pos, first_key=first_key, reach=reach, train_length=train_length)
+        return self.cope(q, k, v, bias=bias, impl=config.attn, **options)
+
+    def distance_bias(self, q: Tensor, Tk: int) -> Tensor:
+        """ALiBi's fixed slope for each head, or a learnt vector for each distance: (B or 1, H, T, Tk)."""
+        B, H, T, _ = q.shape
+        distance = cope.distances(T, Tk, q.device)
+        if self.config.pos == "alibi":
+            return -cope.alibi_slopes(H, q.device) * distance
+        z = q @ self.rel_emb.to(q.dtype).T  # (B, H, T, rel_max + 1)
+        return z.gather(3, distance.clamp(0, self.config.rel_max).expand(B, H, T, Tk))
 
 
 class MLP(nn.Module):
@@ -364,7 +351,7 @@ class GPT(nn.Module):
         for layer in range(config.n_layer):
             counts = "cope" in config.pos and layer % config.cope_every == 0
             if counts and (counter is None or not config.cope_shared):
-                counter = cope.KINDS[config.cope_kind](config.npos, config.head_size, config.cope_scaled)
+                counter = cope.CoPE(config.cope_kind, config.npos, config.head_size, config.cope_scaled)
             self.h.append(Block(config, layer, counter if counts else None))
         self.ln_f = make_norm(config)
         self.lm_head = None if config.tie_embeddings else nn.Linear(config.n_embd, config.vocab_size, bias=False)
@@ -378,12 +365,8 @@ class GPT(nn.Module):
                 nn.init.zeros_(module.bias)
 
     @property
-    def output_layer(self) -> nn.Embedding | nn.Linear:
-        return self.wte if self.lm_head is None else self.lm_head
-
-    @property
     def head_weight(self) -> Tensor:
-        return self.output_layer.weight
+        return self.wte.weight if self.lm_head is None else self.lm_head.weight
 
     def forward(
         self,
@@ -396,50 +379,13 @@ class GPT(nn.Module):
     ) -> tuple[Any, Tensor | None]:
         """Logits (B, T, vocab_size) for idx (B, T), and the mean loss over the targets that are not -1.
 
-        Training passes return_logits=False. Only a few tokens' logits then exist at a time, and in their place
-        come figures for the log: the plain cross-entropy under "loss", and each extra loss under its own name.
+        first_key (B, 1) is the length of each row's left padding. With return_logits=False a whole batch's logits
+        never exist. In their place come the log's figures, or without targets what `logits` reads, (B, T, C).
         """
-        extra_losses: Losses = {}
-        hidden = self.hidden(idx, cache, first_key, extra_losses)
-        if targets is None:
-            return self.logits(hidden), None
-
-        if return_logits:
-            logits, scored = self.logits(hidden), targets.flatten() != -1
-            losses = self.token_loss(logits.flatten(0, 1), targets.flatten())
-            figures, loss = {}, losses.where(scored, 0).sum() / scored.sum().clamp(min=1)
-        else:
-            fused = torch.compiler.is_compiling() and hidden.is_cuda
-            figures, loss = chunked_loss(self, hidden.flatten(0, 1), targets.flatten(), fused)
-
-        for name, values in extra_losses.items():
-            mean = torch.stack(values).mean()  # over the layers
-            figures[name], loss = mean.detach(), loss + mean
-        return logits if return_logits else figures, loss
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """From (..., C) to (..., vocab_size). Training, evaluation and sampling all get their logits here."""
-        return F.linear(hidden, self.output_layer.weight)
-
-    def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """What training minimises for each token, (N), from logits (N, vocab_size). Reports stay cross-entropy."""
-        return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
-
-    def loss(self, idx: Tensor, targets: Tensor, cache: KVCache | None = None) -> Any:
-        return self(idx, targets, cache, return_logits=False)[1]
-
-    def hidden(
-        self,
-        idx: Tensor,
-        cache: KVCache | None = None,
-        first_key: Tensor | None = None,
-        extra_losses: Losses | None = None,
-    ) -> Tensor:
-        """What the output layer reads, (B, T, C). first_key (B, 1) is the length of each row's left padding."""
-        layout = lay_out(idx, self.config, cache, first_key, {} if extra_losses is None else extra_losses)
+        layout = lay_out(idx, self.config, cache, first_key)
         end = layout.start + idx.size(1)
 
-        x = self.wte(idx)
+        x = self.wte(idx)  # (B, T, C)
         if self.wpe is not None:
             if end > self.config.block_size:
                 raise ValueError(f"pos={self.config.pos} takes {self.config.block_size} tokens at most, not {end}")
@@ -450,24 +396,25 @@ class GPT(nn.Module):
                 x = checkpoint(block, x, layout, cache, use_reentrant=False)
             else:
                 x = block(x, layout, cache)
+        x = self.ln_f(x)
         if cache is not None:
             cache.length = end
-        return self.ln_f(x)
 
-    # Inference
+        # The output layer and the loss are the two methods below. Edit them there.
+        if targets is not None:
+            return mean_loss(self, x, targets, layout.extra_losses, return_logits)
+        return self.logits(x) if return_logits else x, None
 
-    def read(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
-        """`hidden` for a text of any length. Where attention needs a T × T tensor, it goes a few rows at a time."""
-        config, (B, T) = self.config, idx.shape
-        masked = first_key is not None or config.mask_documents or bool(config.window)
-        every_layer_counts = "cope" in config.pos and config.cope_every == 1
-        biased = "rel" in config.pos or config.pos == "alibi" or config.needs_reference or config.attn == "reference"
-        pairs = 2**18 if config.cope_kind == "mlp" else 2**23  # of a query and a key, at once
-        rows = max(1, pairs // (B * config.n_head * (T if cache is None else cache.length + T)))
-        if rows >= T or not (biased or (masked and not every_layer_counts)):
-            return self.hidden(idx, cache, first_key)
-        cache = cache or KVCache()
-        return torch.cat([self.hidden(part, cache, first_key) for part in idx.split(rows, 1)], 1)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """From (..., C) to (..., vocab_size). Training, evaluation and sampling all get their logits here."""
+        return F.linear(hidden, self.wte.weight) if self.lm_head is None else self.lm_head(hidden)
+
+    def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """What training minimises for each token, (N), from logits (N, vocab_size). Reports stay cross-entropy."""
+        return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
+
+    def hidden(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
+        return self(idx, cache=cache, first_key=first_key, return_logits=False)[0]
 
     @torch.no_grad()
     def stream(
@@ -487,8 +434,8 @@ class GPT(nn.Module):
                 first_key = None if first_key is None else (first_key - excess).clamp(min=0)
             # Not cuDNN, which plans anew for each length.
             with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-                last = self.read(idx[:, cache.length :], cache, first_key)[:, -1]  # (B, C)
-            logits, candidates = self.logits(last)[:, :n_tokens].float().topk(top_k)
+                hidden, _ = self(idx[:, cache.length :], cache=cache, first_key=first_key, return_logits=False)
+            logits, candidates = self.logits(hidden[:, -1])[:, :n_tokens].float().topk(top_k)
             weights = ((logits - logits[:, :1]) / max(temperature, 1e-30)).exp()
             token = candidates.gather(1, torch.multinomial(weights, 1))
             idx = torch.cat([idx, token], 1)
@@ -498,37 +445,3 @@ class GPT(nn.Module):
         """idx (B, T) with so many new tokens after it. Call `eval()` first on a model that has dropout."""
         require(max_new_tokens >= 0, f"max_new_tokens must not be negative, and is {max_new_tokens}")
         return torch.cat([idx, *itertools.islice(self.stream(idx, temperature, top_k), max_new_tokens)], 1)
-
-
-# Far above any real model. A slip of the finger would otherwise fill the memory before anything is said.
-LARGEST = {
-    "n_layer": 2**10,
-    "n_head": 2**10,
-    "head_dim": 2**16,
-    "n_embd": 2**16,
-    "mlp_width": 2**18,
-    "npos": 2**21,
-    "rel_max": 2**21,
-    "block_size": 2**24,
-}
-
-
-def _check_options(options: ModelOptions) -> None:
-    checks.known_choices(options)
-    checks.at_least(options, 1, "block_size", "n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "mlp_width")
-    checks.at_least(options, 1, "npos", "cope_every", "rel_max", "rope_factor", "rope_length", "train_length")
-    checks.at_least(options, 0, "cope_reach", "window")
-    for name, most in LARGEST.items():
-        value = getattr(options, name) or 0
-        require(value <= most, f"{name} must be at most {most:,}, not {value:,}")
-    checks.below_one(options, "dropout", "init_std")
-    require(options.norm_eps > 0, f"norm_eps must be above 0, not {options.norm_eps}")
-    require(options.rope_theta > 1, f"rope_theta must be above 1, not {options.rope_theta}")
-    require(options.rope_low_freq < options.rope_high_freq, "rope_low_freq must be below rope_high_freq")
-    n_embd, n_head, n_kv_head = options.n_embd, options.n_head, options.n_kv_head or options.n_head
-    require(options.head_dim or n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
-    require(n_head % n_kv_head == 0, f"n_head={n_head} must be a multiple of n_kv_head={n_kv_head}")
-    if "rope" in options.pos:
-        require(options.head_size % 2 == 0, f"pos={options.pos} needs an even head size, not {options.head_size}")
-    if options.needs_reference and options.attn in ("triton", "eager"):
-        raise ValueError(f"attn={options.attn} fits neither pos=cope+rel nor cope_kind=mlp; use attn=auto")

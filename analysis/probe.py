@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nanocope import cope
-from nanocope.kernels import ops
+from nanocope.kernels.call import Call
 from nanocope.model import GPT
 
 TILE = 64
@@ -21,27 +21,31 @@ class Layer(NamedTuple):
     """One call of a layer's CoPE module."""
 
     module: cope.CoPE
-    inputs: cope.Inputs
-    plain_q: Tensor
-    bias: Tensor | None
+    inputs: Call
+    bias: cope.Bias | None
 
     def terms(self) -> cope.Terms:
-        return self.module.terms(self.inputs, self.plain_q, self.bias)
+        return self.module.terms_of(self.inputs.widened(), self.bias)
 
 
 @torch.no_grad()
 def visit_layers(model: GPT, idx: Tensor, look: Callable[[Layer], Found]) -> dict[int, Found]:
     """Run idx (B, T) through the model, without dropout, and return what `look` finds in each CoPE layer."""
     found: list[Found] = []
+
+    def hook(module: cope.CoPE, args: tuple, options: dict) -> None:
+        call = module.call(*args, **{key: value for key, value in options.items() if key not in ("bias", "impl")})
+        found.append(look(Layer(module, call, options["bias"])))
+
     modules = (module for module in model.modules() if isinstance(module, cope.CoPE))
-    hooks = [m.register_forward_pre_hook(lambda m, args: found.append(look(Layer(m, *args[:3])))) for m in modules]
+    hooks = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in modules]
     was_training = model.training
     try:
-        model.eval().hidden(idx)
+        model.eval()(idx, return_logits=False)
     finally:
         model.train(was_training)
-        for hook in hooks:
-            hook.remove()
+        for handle in hooks:
+            handle.remove()
     return dict(zip(range(0, model.config.n_layer, model.config.cope_every), found, strict=False))
 
 
@@ -61,7 +65,7 @@ def gate_figures(model: GPT, idx: Tensor) -> dict[str, float]:
 
 
 @torch.no_grad()
-def gate_summary(inputs: cope.Inputs, npos: int, most_blocks: int | None = None) -> tuple[float, float]:
+def gate_summary(inputs: Call, npos: int, most_blocks: int | None = None) -> tuple[float, float]:
     """The mean gate, and the share of visible tiles that lie on the diagonal or hold a count below the cap.
 
     With most_blocks, only so many blocks of queries are looked at, evenly spread.
@@ -77,15 +81,14 @@ def gate_summary(inputs: cope.Inputs, npos: int, most_blocks: int | None = None)
     return opened / pairs, band_tiles / tiles
 
 
-def block_totals(inputs: cope.Inputs, npos: int, heads: Tensor, start: int, end: int) -> Tensor:
+def block_totals(inputs: Call, npos: int, heads: Tensor, start: int, end: int) -> Tensor:
     """For these heads' queries from start to end: the sum of the gates, the pairs, the band's tiles, and all tiles."""
     k_gate = inputs.k if inputs.k_gate is None else inputs.k_gate
     q = inputs.q[:, heads, start:end]
     keys = k_gate[:, heads // (inputs.q.size(1) // k_gate.size(1)), :end]
     first_key = None if inputs.first_key is None else inputs.first_key[:, start:end]
-    no_table = q.new_zeros(1, 1, 1, npos, dtype=torch.float32)
-    with ops.no_autocast(q.device):
-        terms = cope.reference(cope.Inputs(q, keys, keys, None, None, no_table, first_key, inputs.scale, inputs.reach))
+    no_table = q.new_zeros(npos, q.size(3))
+    terms = cope.reference(Call(q, keys, keys, no_table, first_key=first_key, scale=inputs.scale, reach=inputs.reach))
     visible = cope.visible_keys(end - start, end, first_key, q.device).expand_as(terms.gates)  # (B, H, Tq, Tk)
 
     newest = slice(TILE - 1, start, TILE)  # each earlier tile's last key, which has its least counts
@@ -96,5 +99,5 @@ def block_totals(inputs: cope.Inputs, npos: int, heads: Tensor, start: int, end:
 
 
 def band_share(q: Tensor, k_gate: Tensor, npos: int, reach: int | None = None) -> float:
-    inputs = cope.Inputs(q, k_gate, k_gate, None, None, None, None, q.size(3) ** -0.5, reach)
+    inputs = cope.make_call(q, k_gate, k_gate, q.new_zeros(npos, q.size(3)), reach=reach)
     return gate_summary(inputs, npos)[1]

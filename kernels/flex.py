@@ -52,13 +52,13 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, first_key: Tensor) -> Tensor:
 _compiled = torch.compile(_attention, fullgraph=True)  # uncompiled, FlexAttention makes T × T logits
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, first_key: Tensor | None) -> Tensor | None:
+def attention(q: Tensor, k: Tensor, v: Tensor, first_key: Tensor) -> Tensor | None:
     """Causal attention for the last T of Tk tokens, or None where FlexAttention cannot run or does not pay."""
     global _failed
     B, _, T, D = q.shape
-    if _failed or T <= TILE or not 16 <= D <= 256 or q.dtype == torch.float64:
+    if _failed or not q.is_cuda or T <= TILE or not 16 <= D <= 256 or q.dtype == torch.float64:
         return None
-    first_key = q.new_zeros(B, T, dtype=torch.long) if first_key is None else first_key.contiguous()
+    first_key = first_key.expand(B, T).contiguous()
     if torch.compiler.is_compiling():
         return _attention(q, k, v, first_key)
     try:

@@ -16,6 +16,20 @@ from torch import Tensor, nn
 CPU_LOGITS, GPU_LOGITS = 2**24, 2**27  # in a chunk; each adds to the weight's gradient, so a GPU wants few
 
 
+def mean_loss(
+    model: Any, hidden: Tensor, targets: Tensor, extra_losses: dict[str, list[Tensor]], return_logits: bool
+) -> tuple[Any, Tensor]:
+    """The logits or else the log's figures, and the loss, from hidden (B, T, C) and targets (B, T)."""
+    extras = {name: torch.stack(values).mean() for name, values in extra_losses.items()}
+    if return_logits:
+        logits, scored = model.logits(hidden), targets.flatten() != -1
+        losses = model.token_loss(logits.flatten(0, 1), targets.flatten())
+        return logits, sum(extras.values(), losses.where(scored, 0).sum() / scored.sum().clamp(min=1))
+    fused = torch.compiler.is_compiling() and hidden.is_cuda
+    figures, loss = chunked_loss(model, hidden.flatten(0, 1), targets.flatten(), fused)
+    return figures | {name: extra.detach() for name, extra in extras.items()}, sum(extras.values(), loss)
+
+
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """Tokens in a chunk. A power of two suits the matrix products, and usually divides the batch."""
     rows = max(1, (CPU_LOGITS if device.type == "cpu" else GPU_LOGITS) // vocab_size)
@@ -49,11 +63,12 @@ def chunked_loss(model: Any, hidden: Tensor, targets: Tensor, fused: bool) -> tu
     loss_of = _fused_chunk_loss() if fused else chunk_loss
     rows = chunk_rows(model.config.vocab_size, hidden.device)
     parameters = [p for p in model.parameters() if p.requires_grad]  # an edit may read any of them
-    weight = model.output_layer.weight
+    layer = model.wte if model.lm_head is None else model.lm_head
+    weight = layer.weight
     sums: dict[Tensor, Tensor] = {}  # the gradient of each parameter that has one
     losses, figures, hidden_gradients = [], [], []
 
-    with _cast_once(model.output_layer) as cast:
+    with _cast_once(layer) as cast:
         for part, wanted in zip(hidden.detach().split(rows), targets.split(rows), strict=True):
             part = part.detach().requires_grad_()
             loss, figure = loss_of(model, part, wanted)

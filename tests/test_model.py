@@ -75,7 +75,7 @@ def test_distance_biases_against_a_loop(pos):
             logits = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)])
             rows.append(logits.softmax(0) @ v[: i + 1, h])
     torch.testing.assert_close(
-        attention(x, lay_out(IDX[:1, :9], attention.config, None, None, {}), None),
+        attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None),
         attention.c_proj(torch.cat(rows).view(1, 9, 32)),
     )
 
@@ -157,7 +157,7 @@ def test_the_correction_multiplies_the_near_keys_weight_by_the_excess_length(key
     attention.c_attn.weight.data = torch.cat([torch.zeros(64, 32), torch.eye(32)]).double()
     attention.c_proj.weight.data = torch.eye(32).double()
     x = F.one_hot((torch.arange(40) - 36).clamp(min=0), 32).double()[None]  # marks the last three keys
-    shares = attention(x, lay_out(IDX[:1], attention.config, None, None, {}), None)[0, -1, :4]
+    shares = attention(x, lay_out(IDX[:1], attention.config, None, None), None)[0, -1, :4]
     assert (37 * shares[1:] / shares[0]).tolist() == pytest.approx(weights)
 
 

@@ -83,9 +83,6 @@ class Share(KVCache):
         layout: Layout,
     ) -> Tensor:
         """Each piece attends over the window as far as its own end."""
-        k, v = self.update("k", 0, k), self.update("v", 0, v)
-        if k_gate is not None:
-            k_gate = self.update("k_gate", 0, k_gate)
         outputs = []
         for piece, rows in (self.early, slice(len(self.early))), (self.late, slice(len(self.early), None)):
             if not piece:  # a rank has one token

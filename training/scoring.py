@@ -28,7 +28,7 @@ def token_scores(model: GPT, x: np.ndarray, y: np.ndarray, rt: Runtime) -> tuple
     rows = chunk_rows(model.config.vocab_size, rt.device)
     losses, misses = [], []
     with rt.autocast():
-        hidden = model.read(rt.to_device(x))[scored]  # (N, C)
+        hidden = model(rt.to_device(x), return_logits=False)[0][scored]  # (N, C)
         for part, wanted in zip(hidden.split(rows), targets[scored].split(rows), strict=True):
             logits = model.logits(part)[:, : model.config.n_tokens].float()
             losses.append(F.cross_entropy(logits, wanted, reduction="none"))
@@ -89,7 +89,7 @@ def task_report(model: GPT, task: Task, record: dict[str, float], rt: Runtime) -
         lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
     x, y = task.batch("id", 0, range(1))
     with torch.no_grad(), rt.autocast():
-        logits = model.logits(model.eval().read(rt.to_device(x))[0])[:, : model.config.n_tokens]
+        logits = model.eval()(rt.to_device(x))[0][0, :, : model.config.n_tokens]
     guesses = logits.argmax(1).cpu().numpy()
     for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y[0] >= 0]):
         lines.append(f"{name + ':':10}{task.tokenizer.decode(ids).decode()}")
