@@ -9,14 +9,14 @@ import requests
 
 from nanocope.cli.errors import UserError, require
 from nanocope.data import hub
-from nanocope.data.documents import nonempty
+from nanocope.data.documents import Texts
 from nanocope.data.encoding import Chunk
+from nanocope.data.foreign import llmc_header
 from nanocope.data.loader import Shard, Tokens
-from nanocope.data.output import DOWNLOADS, staged
-from nanocope.data.pipeline import Config, store, summarize
+from nanocope.data.output import DOWNLOADS, staged, write
+from nanocope.data.pipeline import Config, summarize
 from nanocope.data.records import columnar_texts, json_texts
 from nanocope.data.report import Report
-from nanocope.data.source_code import unix_lines
 from nanocope.data.split import Document, Plan, divide, given
 from nanocope.data.tokenization import named
 
@@ -27,6 +27,7 @@ WIKITEXT = "Salesforce/wikitext", "b08601e04326c79dfdd32d625aee71d232d685c3"
 FINEWEB_EDU = "HuggingFaceFW/fineweb-edu", "87f09149ef4734204d70ed1d046ddc9ca3f2b8f9"
 FINEWEB = "kjj0/fineweb10B-gpt2", "main"
 CODEPARROT = "codeparrot/codeparrot-clean", "main"
+OWN = "the data set's own"
 
 
 def fetch(config: Config, data_set: tuple[str, str], names: Iterable[str]) -> Iterator[Path]:
@@ -39,7 +40,7 @@ def own_split(config: Config) -> None:
     require(config.val_fraction is None, "this source has its own validation split; drop --val_fraction")
 
 
-def shakespeare(config: Config) -> Plan:
+def shakespeare(config: Config, report: Report) -> Plan:
     try:
         response = requests.get(SHAKESPEARE, timeout=60)
         response.raise_for_status()
@@ -49,16 +50,17 @@ def shakespeare(config: Config) -> Plan:
     intact = hashlib.sha256(response.content).hexdigest() == SHAKESPEARE_SHA256
     require(intact, f"{SHAKESPEARE} came with the wrong SHA-256; run this again, or give a local file")
     document = [response.content.decode()]
-    return divide(lambda _: [document], config.val_fraction or 0.1)
+    return divide(lambda: [document], config.val_fraction or 0.1)
 
 
-def wikitext103(config: Config) -> Plan:
+def wikitext103(config: Config, report: Report) -> Plan:
     def read(split: str, count: int) -> Iterator[Document]:
         names = (f"wikitext-103-raw-v1/{split}-{i:05}-of-{count:05}.parquet" for i in range(count))
-        return articles(line for path in fetch(config, WIKITEXT, names) for line in columnar_texts(path, "text"))
+        paths = fetch(config, WIKITEXT, names)
+        return articles(line for path in paths for line in columnar_texts(path, "text", "Parquet"))
 
     own_split(config)
-    return given(lambda _: read("train", 2), lambda _: read("validation", 1))
+    return given(lambda: read("train", 2), lambda: read("validation", 1), OWN)
 
 
 def articles(lines: Iterable[str]) -> Iterator[Document]:
@@ -73,21 +75,19 @@ def articles(lines: Iterable[str]) -> Iterator[Document]:
     yield article
 
 
-def fineweb_edu(config: Config) -> Plan:
-    def read(report: Report) -> Iterator[Document]:
-        for path in fetch(config, FINEWEB_EDU, (f"sample/10BT/{i:03}_00000.parquet" for i in range(14))):
-            yield from nonempty(columnar_texts(path, "text"), path, report)
-
-    return divide(read, config.val_fraction or 0.01)  # 100M tokens, as fineweb has
+def fineweb_edu(config: Config, report: Report) -> Plan:
+    names = [f"sample/10BT/{i:03}_00000.parquet" for i in range(14)]
+    fraction = config.val_fraction or 0.01  # 100M tokens, as fineweb has
+    return divide(lambda: Texts(report).read(fetch(config, FINEWEB_EDU, names)), fraction)
 
 
-def codeparrot(config: Config) -> Plan:
+def codeparrot(config: Config, report: Report) -> Plan:
     def read(numbers: Iterable[int]) -> Iterator[Document]:
         for path in fetch(config, CODEPARROT, (f"file-{i:012}.json.gz" for i in numbers)):
-            yield from ([unix_lines(text)] for text in json_texts(path, "content"))
+            yield from ([re.sub(r"\r\n?", "\n", text)] for text in json_texts(path, "content", "utf-8"))
 
     own_split(config)
-    return given(lambda _: read(range(1, 54)), lambda _: read([54]))
+    return given(lambda: read(range(1, 54)), lambda: read([54]), OWN)
 
 
 def copy_fineweb(config: Config) -> None:
@@ -98,9 +98,9 @@ def copy_fineweb(config: Config) -> None:
         for split, numbers in ("val", [0]), ("train", range(1, 104)):
             room = config.limit
             for path in fetch(config, FINEWEB, (f"fineweb_{split}_{i:06}.bin" for i in numbers)):
-                shard = Shard(path)
-                require(shard.header, f"{path} is not an llm.c shard; delete {config.folder / DOWNLOADS} and retry")
-                tokens = Tokens([shard], gpt2.vocab_size)
+                header = llmc_header(path)
+                require(header, f"{path} is not an llm.c shard; delete {config.folder / DOWNLOADS} and retry")
+                tokens = Tokens([Shard(path, "uint16", header)], gpt2.vocab_size)
                 stop = min(len(tokens), room)
                 for start in range(0, stop, 1 << 20):
                     yield split, tokens.read(start, min(start + (1 << 20), stop))
@@ -111,5 +111,5 @@ def copy_fineweb(config: Config) -> None:
     own_split(config)
     require(config.tokenizer == "gpt2", "fineweb comes as gpt2 tokens; for another --tokenizer use fineweb_edu")
     with staged(config.folder, config.overwrite) as scratch:
-        tokens, documents = store(scratch, gpt2, chunks())
+        tokens, documents = write(scratch, gpt2, chunks())
     summarize(config.folder, gpt2, tokens, documents)

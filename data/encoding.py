@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from nanocope.data.report import Report
 from nanocope.data.split import Part, Plan
 from nanocope.data.tokenization import PIECE, pieces
 
@@ -18,7 +17,7 @@ Encode = Callable[[str, str], np.ndarray]  # as Tokenizer.encode_after
 Frame = tuple[list[int], list[int]]  # the ids before and after each document
 
 
-def tokenize(plan: Plan, encode: Encode, frame: Frame, limit: int, report: Report) -> Iterator[Chunk]:
+def tokenize(plan: Plan, encode: Encode, frame: Frame, limit: int) -> Iterator[Chunk]:
     """The plan's ids, in order: up to `limit` of them for training, and for validation in proportion."""
     fraction = plan.fraction or 0.5
     room = {"train": limit, "val": max(1, round(limit * fraction / (1 - fraction)))}
@@ -33,7 +32,7 @@ def tokenize(plan: Plan, encode: Encode, frame: Frame, limit: int, report: Repor
         return split, itertools.takewhile(lambda _: room[split], blocks)
 
     for splits, parts in plan.passes.items():
-        jobs = batches(itertools.starmap(wanted, parts(report)), ([], []) if plan.single else frame)
+        jobs = batches(itertools.starmap(wanted, parts()), ([], []) if plan.single else frame)
         for split, ids in itertools.chain.from_iterable(in_threads(work, jobs)):
             ids = ids[: room[split]]
             if len(ids):

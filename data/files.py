@@ -22,17 +22,20 @@ UNPACK: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     ".zst": lambda path: io.BufferedReader(extra("pyarrow").input_stream(path, "zstd")),
 }
-BOMS = {  # UTF-32's mark starts with UTF-16's, so it comes first
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+MARKS = {  # UTF-32's byte-order mark starts with UTF-16's, so it comes first
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
 }
 
 
 def marked_encoding(head: bytes) -> str | None:
-    return next((encoding for bom, encoding in BOMS.items() if head.startswith(bom)), None)
+    return next((encoding for encoding, marks in MARKS.items() if head.startswith(marks)), None)
+
+
+def starts_with(path: Path, start: bytes) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(start)) == start
 
 
 @contextlib.contextmanager
@@ -46,25 +49,21 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
-    """A byte-order mark decides the encoding, and every line ends in \\n unless `newline` is ""."""
+def open_text(path: Path, encoding: str, **options: Any) -> Iterator[io.TextIOWrapper]:
+    """A byte-order mark decides the encoding, if there is one."""
     with open_bytes(path) as raw:
         encoding = marked_encoding(raw.peek(4)) or encoding
-        with io.TextIOWrapper(raw, encoding, newline=newline) as file:
-            try:
+        try:
+            with io.TextIOWrapper(raw, encoding, **options) as file:
                 yield file
-            except UnicodeError as error:
-                raise UserError(not_in_encoding(path, encoding, error)) from error
-
-
-def not_in_encoding(path: Path, encoding: str, error: Exception) -> str:
-    place = ""
-    if isinstance(error, UnicodeDecodeError):
-        place = f" at {error.object[max(0, error.start - 20) : error.start + 10]!r}"
-    return (
-        f"{path} is not {encoding}{place}; convert that file, as with `iconv -f cp1252 -t utf-8`. "
-        "Only if all the files share its encoding, name that, as in --encoding=cp1252"
-    )
+        except UnicodeError as error:
+            place = "its start"
+            if isinstance(error, UnicodeDecodeError):
+                place = repr(error.object[max(0, error.start - 20) : error.start + 10])
+            raise UserError(
+                f"{path} is not {encoding} at {place}; convert that file, as with `iconv -f cp1252 -t utf-8`. "
+                "Only if all the files share its encoding, name that, as in --encoding=cp1252",
+            ) from error
 
 
 @dataclass

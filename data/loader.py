@@ -1,14 +1,12 @@
 """Open prepared data (ours, nanoGPT's or llm.c's) and cut it into shuffled windows."""
 
 import bisect
-import contextlib
 import hashlib
 import itertools
 import json
 import os
 import pickle
 import re
-import sys
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,25 +20,18 @@ VERSION = 1  # of meta.json
 SPLITS = ("train", "val")
 # All are read as unsigned, so that a negative id lies outside the vocabulary too.
 DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4", "int32": "<u4", "int64": "<u8"}
-LLMC_HEADER = 1024  # bytes: 256 int32, of which the first three are a magic number, a version and a count
-LLMC_GPT2, LLMC_LLAMA = 20240520, 20240801
 
 
 class Shard:
-    """One file of token ids, bare or behind llm.c's header. It stays open, so a run outlives its replacement."""
+    """One file of token ids, after `header` bytes. It stays open, so a run outlives its replacement."""
 
-    def __init__(self, path: Path, dtype: str = "uint16") -> None:
-        self.path, self.dtype = path, np.dtype(DTYPES[dtype])
+    def __init__(self, path: Path, dtype: str = "uint16", header: int = 0) -> None:
+        self.path, self.dtype, self.header = path, np.dtype(DTYPES[dtype]), header
         self.file = path.open("rb", buffering=0)
         weakref.finalize(self, self.file.close)
         self.size, self.head = self.identity()
-        magic, version, count = np.frombuffer(self.head, "<i4", 3).tolist() if self.size >= 12 else (0, 0, 0)
-        require((magic, version) != (LLMC_LLAMA, 7), f"{path} holds Llama 3 tokens; use llm.c's GPT-2 shards")
-        self.header = LLMC_HEADER if magic == LLMC_GPT2 else 0
-        require(not self.header or version == 1, f"{path} has llm.c's version {version}; only 1 is known")
-        self.length, spare = divmod(self.size - self.header, self.dtype.itemsize)
+        self.length, spare = divmod(self.size - header, self.dtype.itemsize)
         require(not spare, f"{path} is truncated in the middle of a token; prepare or copy it again")
-        require(not self.header or count == self.length, truncated(path, self.length, count))
 
     def identity(self) -> tuple[int, bytes]:
         """The size and the first bytes. They show a file written over in place, as nanoGPT's scripts do."""
@@ -103,14 +94,6 @@ class Dataset:
     train: Tokens
     val: Tokens
 
-    def check(self, block_size: int) -> None:
-        for split, tokens in zip(SPLITS, (self.train, self.val), strict=True):
-            require(
-                len(tokens) > block_size,
-                f"the {split} split of {self.folder} has {len(tokens)} tokens, and block_size={block_size} "
-                f"needs {block_size + 1}; lower block_size, or prepare more text or another --val_fraction",
-            )
-
 
 def find_folder(name: str | Path) -> Path:
     """`name` is a folder, or the NAME of data/NAME."""
@@ -127,27 +110,18 @@ def open_dataset(name: str | Path) -> Dataset:
     for split in SPLITS:
         paths = shard_paths(folder, split)
         require(paths, f"dataset {folder} has no {split}.bin; make it with data/prepare_text.py")
-        if dtype is None and np.fromfile(paths[0], "<i4", 1).tolist() != [LLMC_GPT2]:
-            from nanocope.data.undeclared import require_uint16
+        if dtype and split in counts and len(paths) == 1:
+            shards = [Shard(paths[0], dtype)]
+        else:
+            from nanocope.data.foreign import open_shards
 
-            require_uint16(paths[0], tokenizer.vocab_size)
-        allow_open_files(len(paths))
-        tokens = Tokens([Shard(path, dtype or "uint16") for path in paths], tokenizer.vocab_size)
+            shards = open_shards(paths, dtype, tokenizer.vocab_size)
+        tokens = Tokens(shards, tokenizer.vocab_size)
         count = counts.get(split, len(tokens))
         require(count == len(tokens), truncated(paths[-1], len(tokens), count))
         tokens.read(0, min(len(tokens), 1 << 16))  # most wrong vocabularies show at once
         splits.append(tokens)
     return Dataset(folder, tokenizer, *splits)
-
-
-def allow_open_files(more: int) -> None:
-    """A process may start with room for only 256, and FineWeb's larger sample has a thousand shards."""
-    if more > 1 and sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OverflowError):  # at the hard limit, opening says what is wrong
-            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + more if soft > 0 else soft, hard))
 
 
 def shard_paths(folder: Path, split: str) -> list[Path]:
@@ -168,7 +142,7 @@ def describe(folder: Path) -> tuple[Tokenizer, str | None, dict[str, int]]:
             require(meta["version"] <= VERSION, f"format {meta['version']} needs a newer nanocope")
             require(meta["dtype"] in DTYPES, f"dtype {meta['dtype']} is none of {', '.join(DTYPES)}")
         if "tokenizer" not in meta:
-            from nanocope.data.undeclared import nanogpt_tokenizer
+            from nanocope.data.foreign import nanogpt_tokenizer
 
             path = folder / "meta.pkl"
             tokenizer = nanogpt_tokenizer(path)

@@ -29,7 +29,8 @@ class Mixture:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self.parts[0].dataset.tokenizer
+        """The parts share their ids. Prompts get a start token if any part has one."""
+        return max((part.dataset.tokenizer for part in self.parts), key=lambda tokenizer: len(tokenizer.start))
 
     @property
     def absolute_name(self) -> str:
@@ -41,7 +42,12 @@ class Mixture:
 
     def check(self, block_size: int) -> None:
         for part in self.parts:
-            part.dataset.check(block_size)
+            for split, tokens in ("train", part.dataset.train), ("val", part.dataset.val):
+                require(
+                    len(tokens) > block_size,
+                    f"the {split} split of {part.dataset.folder} has {len(tokens)} tokens, and block_size={block_size} "
+                    f"needs {block_size + 1}; lower block_size, or prepare more text or another --val_fraction",
+                )
 
     def windows(self, block_size: int, seed: int, first: int, count: int) -> np.ndarray:
         """Windows `first` to `first + count - 1` of an endless stream, as (count, block_size + 1)."""

@@ -9,8 +9,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
 from nanocope.cli.errors import require
+from nanocope.data.encoding import Chunk
 from nanocope.data.loader import DTYPES, SPLITS, VERSION, shard_paths
 from nanocope.data.tokenization import Tokenizer
 
@@ -57,18 +59,23 @@ def swap_in(scratch: Path, folder: Path) -> None:
         raise
 
 
-def write(folder: Path, tokenizer: Tokenizer, chunks: Iterable[tuple[str, np.ndarray]]) -> dict[str, int]:
-    """Append each chunk of ids to its split, and return the splits' lengths."""
+def write(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[dict[str, int], dict[str, int]]:
+    """Append each chunk of ids to its split. Returns the splits' numbers of tokens and of documents."""
     dtype = "uint16" if tokenizer.vocab_size <= 1 << 16 else "uint32"
-    counts = dict.fromkeys(SPLITS, 0)
+    tokens, marks, unmarked = (dict.fromkeys(SPLITS, 0) for _ in range(3))
+    mark = tokenizer.start[0] if tokenizer.start else tokenizer.eot  # each whole document has one
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context(open(folder / name, "wb")) for name in FILES}
+        progress = stack.enter_context(tqdm(unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False))
         for split, ids in chunks:
             files[f"{split}.bin"].write(ids.astype(DTYPES[dtype]).tobytes())
-            counts[split] += len(ids)
-        meta = {"version": VERSION, "dtype": dtype, "tokenizer": tokenizer.spec, "tokens": counts}
+            tokens[split] += len(ids)
+            marks[split] += int(np.count_nonzero(ids == mark))
+            unmarked[split] = int(not tokenizer.start and ids[-1] != mark)  # a last document without its end
+            progress.update(len(ids))
+        meta = {"version": VERSION, "dtype": dtype, "tokenizer": tokenizer.spec, "tokens": tokens}
         files["meta.json"].write(json.dumps(meta, indent=2).encode() + b"\n")
         for file in files.values():  # on the disk before they get their names
             file.flush()
             os.fsync(file.fileno())
-    return counts
+    return tokens, {split: marks[split] + unmarked[split] for split in SPLITS}

@@ -3,16 +3,12 @@
 import io
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
-
 from nanocope.cli.errors import UserError, require, warn
-from nanocope.data.encoding import Chunk, tokenize
+from nanocope.data.encoding import tokenize
 from nanocope.data.output import staged, write
 from nanocope.data.report import Report, listing
 from nanocope.data.split import Plan
@@ -56,15 +52,19 @@ class Config:
         return self.max_tokens or sys.maxsize
 
 
-def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
+def prepare(config: Config, make_plan: Callable[[Report], Plan]) -> None:
     report = Report()
     with staged(config.folder, config.overwrite) as scratch:
         make_tokenizer = tokenizer_maker(config.tokenizer, config.limit)  # fails before a long download
-        plan = make_plan()
+        plan = make_plan(report)
         tokenizer, encode = make_tokenizer(plan)
         tokenizer = tokenizer.for_corpus(plan.single)
-        chunks = tokenize(plan, encode, (tokenizer.start, tokenizer.end), config.limit, report)
-        tokens, documents = store(scratch, tokenizer, chunks)
+        chunks = tokenize(plan, encode, (tokenizer.start, tokenizer.end), config.limit)
+        tokens, documents = write(scratch, tokenizer, chunks)
+        skipped = f"(skipped: {listing(report.skipped)})"
+        require(any(tokens.values()), f"found no text to prepare {skipped}; check the paths and flags")
+        for split, count in tokens.items():
+            require(count, f"nothing is left for the {split} split {skipped}; give more text, or pass --val=FILES")
 
     summarize(config.folder, tokenizer, tokens, documents)
     share = tokens["val"] / sum(tokens.values())
@@ -78,30 +78,7 @@ def prepare(config: Config, make_plan: Callable[[], Plan]) -> None:
         warn("this tokenizer has no end-of-text token, so nothing separates the documents")
 
 
-def store(folder: Path, tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> tuple[dict[str, int], Counter[str]]:
-    """Write the chunks, showing progress. Returns each split's numbers of tokens and of documents."""
-    documents: Counter[str] = Counter()
-    uncounted = {}  # whether the split ends in a document whose mark has not come
-    mark = tokenizer.start[0] if tokenizer.start else tokenizer.eot
-
-    def watched() -> Iterator[Chunk]:
-        with tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=1, mininterval=1, leave=False) as bar:
-            for split, ids in chunks:
-                documents[split] += int(np.count_nonzero(ids == mark))
-                uncounted[split] = not tokenizer.start and ids[-1] != mark
-                bar.update(len(ids))
-                yield split, ids
-
-    tokens = write(folder, tokenizer, watched())
-    for split, count in tokens.items():
-        require(
-            count, f"nothing is left for the {split} split; give more text, or name the validation files with --val"
-        )
-        documents[split] += int(uncounted[split])
-    return tokens, documents
-
-
-def summarize(folder: Path, tokenizer: Tokenizer, tokens: dict[str, int], documents: Counter[str]) -> None:
+def summarize(folder: Path, tokenizer: Tokenizer, tokens: dict[str, int], documents: dict[str, int]) -> None:
     print(f"{folder}: {tokenizer.spec['name']} tokenizer, vocabulary of {tokenizer.vocab_size:,}")
     for split, count in tokens.items():
         noun = "document" if documents[split] == 1 else "documents"

@@ -1,10 +1,8 @@
 """python data/prepare_code.py [PATH ...] [--source=NAME] --out_dir=DIR"""
 
 import os
-import re
 import sys
 import sysconfig
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -18,10 +16,10 @@ from nanocope.configurator import configure
 from nanocope.data.corpora import codeparrot
 from nanocope.data.gitignore import Ignored, is_checkout
 from nanocope.data.pipeline import Config, prepare
-from nanocope.data.report import Tally
-from nanocope.data.source_code import LANGUAGES, VENDORED, Sources
+from nanocope.data.report import Report
+from nanocope.data.source_code import LANGUAGES, Sources, foreign_folder
 from nanocope.data.split import Plan, divide, given, unit_hash
-from nanocope.data.trees import expand, named_files, walk, walk_splits
+from nanocope.data.trees import expand, find, named_files
 
 
 @dataclass
@@ -40,8 +38,10 @@ def _suffixes(languages: list[str]) -> set[str]:
     return {suffix for name in names for suffix in LANGUAGES.get(name, name).split()}
 
 
-def _plan_trees(config: _CodeConfig) -> Plan:
-    suffixes, named = _suffixes(config.languages), named_files(config.paths + config.val)
+def _plan_trees(config: _CodeConfig, report: Report) -> Plan:
+    patterns = config.paths or [sysconfig.get_path("stdlib")]
+    suffixes = _suffixes(config.languages) if config.paths else {".py"}
+    named = named_files(patterns + config.val)
     for path in sorted(named):
         wanted = not config.languages or path.suffix.lower() in suffixes
         require(wanted, f"{path} is in none of the --languages; leave it out, or add its suffix to them")
@@ -50,62 +50,41 @@ def _plan_trees(config: _CodeConfig) -> Plan:
     def unwanted(root: Path, path: Path) -> str:
         if path in named:
             return ""
-        if path != root and path.is_dir():
-            if re.fullmatch(VENDORED, path.name) or (path / "pyvenv.cfg").exists():
-                return "vendored"
-            if path.name.startswith("."):
-                return "hidden"
-        if path in ignored(root):
+        if path != root and path.is_dir() and (reason := foreign_folder(path)):
+            return reason
+        if config.paths and path in ignored(root):
             return "ignored"
+        if not config.paths and path.name in ("test", "tests", "idle_test"):  # only some installations have them
+            return "tests"
         return "other language" if path.is_file() and path.suffix.lower() not in suffixes else ""
 
-    skipped: Tally = Counter()
-    train, val = walk_splits(config.paths, config.val, unwanted, skipped)
-    sources = Sources(skipped, config.encoding, named)
-    fraction = config.val_fraction or 0.1
+    train, val = find(patterns, config.val, unwanted, report)
+    read = Sources(report, config.encoding, named).read
     if config.val:
-        return given(partial(sources.read, train), partial(sources.read, val), "by --val")
+        return given(partial(read, train), partial(read, val), "by --val")
 
     # The checkouts in a named folder are held out whole, by a hash of their names. Until one is, files are.
-    collections = {root for root in expand(config.paths) if not is_checkout(root)}
-    names = {path: _checkout_name(path, collections) for path in train}
+    fraction = config.val_fraction or 0.1
+    folders = {root for pattern in patterns for root in expand(pattern) if not is_checkout(root)}
+    names = {path: _checkout_name(path, folders) for path in train}
     held_out = {name for name in names.values() if name and unit_hash(os.fsencode(name)) < fraction}
     if not held_out:
-        return divide(partial(sources.read, train), fraction)
+        return divide(partial(read, train), fraction)
     val = [path for path in train if names[path] in held_out]
     train = [path for path in train if names[path] not in held_out]
     require(train, f"all the repositories ({', '.join(held_out)}) fall to validation; name each to split it by file")
-    plan = given(partial(sources.read, train), partial(sources.read, val), "by repository")
-    plan.fraction = fraction
-    return plan
+    return given(partial(read, train), partial(read, val), "by repository", fraction)
 
 
-def _checkout_name(path: Path, collections: set[Path]) -> str:
-    """Of the outermost checkout that holds the file and lies inside one of these folders, if there is one."""
+def _checkout_name(path: Path, folders: set[Path]) -> str:
+    """Of the outermost checkout that holds the file and lies inside one of the folders, if there is one."""
     name = ""
-    for folder in path.parents:
-        if folder in collections:
+    for parent in path.parents:
+        if parent in folders:
             return name
-        if is_checkout(folder):
-            name = folder.name
+        if is_checkout(parent):
+            name = parent.name
     return ""
-
-
-def _plan_stdlib(config: _CodeConfig) -> Plan:
-    """Without its tests, which only some installations have."""
-
-    def unwanted(root: Path, path: Path) -> str:
-        if not path.is_dir():
-            return "" if path.suffix == ".py" else "other language"
-        if path.name == "__pycache__":
-            return "generated"
-        if path.name in ("test", "tests", "idle_test"):
-            return "tests"
-        return "vendored" if re.fullmatch(VENDORED, path.name) else ""
-
-    skipped: Tally = Counter()
-    paths = list(walk([Path(sysconfig.get_path("stdlib"))], unwanted, skipped))
-    return divide(partial(Sources(skipped).read, paths), config.val_fraction or 0.1)
 
 
 def main(argv: list[str]) -> None:
@@ -113,10 +92,7 @@ def main(argv: list[str]) -> None:
     suffixes = _suffixes(config.languages)
     require(not (config.paths and config.source), "give either paths or a --source, not both")
     require(config.paths or ".py" in suffixes, "the sources hold only Python; give paths or drop --languages")
-    if config.source == "codeparrot":
-        prepare(config, partial(codeparrot, config))
-    else:
-        prepare(config, partial(_plan_trees if config.paths else _plan_stdlib, config))
+    prepare(config, partial(codeparrot if config.source == "codeparrot" else _plan_trees, config))
 
 
 if __name__ == "__main__":

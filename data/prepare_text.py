@@ -12,8 +12,9 @@ if __name__ == "__main__":
 from nanocope.cli.errors import require, run, warn
 from nanocope.configurator import configure
 from nanocope.data import corpora
-from nanocope.data.documents import Corpus, Layout
+from nanocope.data.documents import Texts, format_of
 from nanocope.data.pipeline import Config, prepare
+from nanocope.data.report import Report
 from nanocope.data.split import Plan, divide, given
 
 _Source = Literal["shakespeare", "wikitext103", "fineweb_edu", "fineweb"]
@@ -29,19 +30,16 @@ class _TextConfig(Config):
     columns: list[str] = dataclasses.field(default_factory=list)  # of tables without a header, such as label,text
 
 
-def _plan_files(config: _TextConfig) -> Plan:
-    corpus = Corpus(config.paths, config.val, Layout(config.field, config.encoding, config.quotes, config.columns))
-    train, val = partial(corpus.read, corpus.train), partial(corpus.read, corpus.val)
-    if not (corpus.val or config.val):
-        return divide(train, config.val_fraction or 0.1)
-    require(corpus.val, "--val names no text that can be read; check its paths")
+def _plan_files(config: _TextConfig, report: Report) -> Plan:
+    texts = Texts(report, config.field, config.encoding, config.quotes, config.columns)
+    train, val = texts.choose(config.paths, config.val)
+    if not val:
+        return divide(partial(texts.read, train), config.val_fraction or 0.1)
     if config.val_fraction:
-        warn(
-            "--val_fraction is not used, since the data set has its own validation split; or name only its train split"
-        )
-    plan = given(train, val, "by --val" if config.val else f"the data set's own, such as {corpus.val[0]} for val")
-    plan.single = list(corpus.formats.values()) == ["text", "text"]
-    return plan
+        warn("--val_fraction is not used, since the data has its own validation split; or name only its train split")
+    method = "by --val" if config.val else f"the data set's own, such as {val[0]} for val"
+    single = len(train) == len(val) == 1 and format_of(train[0]) == format_of(val[0]) == "text"
+    return given(partial(texts.read, train), partial(texts.read, val), method, single=single)
 
 
 def main(argv: list[str]) -> None:

@@ -73,16 +73,15 @@ def field_names(record: dict[str, Any], above: str) -> list[str]:
     return names
 
 
-def json_texts(path: Path, field: str | None, encoding: str = "utf-8") -> Iterator[str]:
+def json_texts(path: Path, field: str | None, encoding: str) -> Iterator[str]:
     """With no `field`, a record is the text itself or an object with a "text"."""
     try:
         for where, record in json_records(path, encoding):
             if field is None and isinstance(record, str):
-                yield text_of(record, "text", where)
-            else:
-                yield from texts_of(record, field or "text", where)
+                record = {"text": record}
+            yield from texts_of(record, field or "text", where)
     except RecursionError:
-        raise UserError(f"{path} is nested too deeply, beyond about 500 levels; flatten its records") from None
+        raise UserError(f"{path} is nested too deeply, beyond about 400 levels; flatten its records") from None
 
 
 def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
@@ -100,12 +99,9 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
                 record, end = JSON.raw_decode(text, start)
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(text) - 10 or error.msg.startswith("Unterminated")
-                more = file.read(max(BLOCK, len(text) - start)) if is_cut else ""
-                if more:
-                    text, start = text[start:], 0
-                    require_size(text, where, path, encoding)
-                    text += more
-                    require_few_values(text, where)
+                if is_cut and (more := file.read(max(BLOCK, len(text) - start))):
+                    text, start = text[start:] + more, 0
+                    require_small(text, len(text) - len(more), where, TextFile(path, encoding))
                     continue
                 if start == len(text) and not open_arrays:
                     return
@@ -118,24 +114,18 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
             start, number = end, number + 1
 
 
-def require_size(unfinished: str, where: str, path: Path, encoding: str) -> None:
-    """An object beyond the limit for a record may hold the records, as in {"data": [...]}."""
-    if len(unfinished) > MAX_RECORD:
-        require(".json" in map(str.lower, path.suffixes), f"{where} {TOO_LONG}")
-        sizes = itertools.accumulate(map(len, TextFile(path, encoding)))  # counted, not held
-        require(all(size <= MAX_JSON for size in sizes), too_large(where, f"{MAX_JSON >> 20} MiB"))
+def require_small(text: str, unfinished: int, where: str, file: TextFile) -> None:
+    """`text` starts with an object that is still `unfinished` after so many characters. It is about to be parsed."""
+    remedy = "take its records out, as with `jq -c '.data[]'`"
+    if unfinished > MAX_RECORD:  # in a .json file it may hold the records, as in {"data": [...]}
+        require(".json" in map(str.lower, file.path.suffixes), f"{where} {TOO_LONG}")
+        fits = all(size <= MAX_JSON for size in itertools.accumulate(map(len, file)))  # counted, not held
+        require(fits, f"{where} is one object over the limit of {MAX_JSON >> 20} MiB; {remedy}")
+    if len(text) > MAX_MARKS and sum(map(text.count, "{[,:")) > MAX_MARKS:
+        raise UserError(f"{where} is one object over the limit of {MAX_MARKS:,} keys and values; {remedy}")
 
 
-def require_few_values(text: str, where: str) -> None:
-    if len(text) > MAX_MARKS:
-        require(sum(map(text.count, "{[,:")) <= MAX_MARKS, too_large(where, f"{MAX_MARKS:,} keys and values"))
-
-
-def too_large(where: str, limit: str) -> str:
-    return f"{where} is one object over the limit of {limit}; take its records out, as with `jq -c '.data[]'`"
-
-
-def columnar_texts(path: Path, field: str, kind: str = "Parquet") -> Iterator[str]:
+def columnar_texts(path: Path, field: str, kind: str) -> Iterator[str]:
     arrow = extra("pyarrow")
     batches = parquet_batches if kind == "Parquet" else arrow_batches
     with open_bytes(path) as file:

@@ -1,24 +1,27 @@
 """What a preparation read and what it passed over, for its summary."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-
-Tally = Counter[tuple[str, str]]  # by a label and a file's name
+from collections import defaultdict
+from pathlib import Path
 
 
-@dataclass
 class Report:
-    used: Tally = field(default_factory=Counter)  # files, by format
-    skipped: Tally = field(default_factory=Counter)  # files, folders and records, by reason
+    """Counts by a label and a path, so that reading a file again changes nothing."""
+
+    def __init__(self) -> None:
+        self.used: defaultdict[str, dict[Path, int]] = defaultdict(dict)
+        self.skipped: defaultdict[str, dict[Path, int]] = defaultdict(dict)
+
+    def use(self, kind: str, path: Path) -> None:
+        self.used[kind][path] = 1
+
+    def skip(self, reason: str, path: Path, count: int = 1) -> None:
+        self.skipped[reason][path] = count
 
 
-def listing(tally: Tally, separator: str = ", ") -> str:
+def listing(tally: dict[str, dict[Path, int]], separator: str = ", ") -> str:
     """Each label with its count and its first few names, as in "2 binary (a.pdf, b.png)"."""
-    by_label: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for (label, name), count in tally.items():
-        by_label[label][name] = count
     entries = []
-    for label, names in sorted(by_label.items(), key=lambda item: -item[1].total()):
-        more = ", ..." if len(names) > 5 else ""
-        entries.append(f"{names.total():,} {label} ({', '.join(list(names)[:5])}{more})")
+    for label, counts in tally.items():
+        names = [path.name for path in list(counts)[:5]] + ["..."] * (len(counts) > 5)
+        entries.append(f"{sum(counts.values()):,} {label} ({', '.join(names)})")
     return separator.join(entries) or "nothing"

@@ -2,15 +2,16 @@
 
 import contextlib
 import hashlib
+import io
 import re
 import tokenize
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from nanocope.cli.errors import UserError
-from nanocope.data.files import LFS_POINTER, marked_encoding, not_in_encoding
-from nanocope.data.report import Report, Tally
+from nanocope.cli.errors import require
+from nanocope.data.files import LFS_POINTER, marked_encoding
+from nanocope.data.report import Report
 from nanocope.data.split import Document, visible
 
 LANGUAGES = {
@@ -51,79 +52,59 @@ GENERATED_NAME = r"(_pb2(_grpc)?|\.pb|\.generated|\.designer)\.\w+$"
 MAX_FILE = 8 << 20  # bytes; no one wrote more by hand
 
 
-class Unreadable(UserError):
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason  # for the summary
-
-
 @dataclass
 class Sources:
-    skipped: Tally  # what the search for the files passed over
-    encoding: str = "utf-8"
-    named: Collection[Path] = ()  # these are taken whoever wrote them, and stop the run if they cannot be read
+    report: Report
+    encoding: str
+    named: set[Path]  # these are taken whoever wrote them, and stop the run if they cannot be read
     first_copies: dict[bytes, Path] = field(default_factory=dict)  # training is read first, and so keeps its text
 
-    def read(self, paths: list[Path], report: Report) -> Iterator[Document]:
-        report.skipped |= self.skipped
+    def read(self, paths: list[Path]) -> Iterator[Document]:
         for path in paths:
-            try:
-                text = read_source(path, self.encoding)
-            except Unreadable as error:
-                if path in self.named:
-                    raise
-                report.skipped[error.reason, path.name] += 1
-                continue
-            if not text.strip():
-                report.skipped["empty", path.name] += 1
-            elif path not in self.named and (reason := machine_made(path.name, text)):
-                report.skipped[reason, path.name] += 1
-            elif self.first_copies.setdefault(hashlib.sha256(visible(text)).digest(), path) != path:
-                report.skipped["duplicate", path.name] += 1
+            text, reason = read_source(path, self.encoding)
+            if path in self.named:
+                require(not reason, f"{path} is {reason}; convert it, name its --encoding, or leave it out")
             else:
-                report.used[path.suffix.lower() or "other", path.name] += 1
+                reason = reason or machine_made(path.name, text)
+            if reason or not text.strip():
+                self.report.skip(reason or "empty", path)
+            elif self.first_copies.setdefault(hashlib.sha256(visible(text)).digest(), path) != path:
+                self.report.skip("duplicate", path)
+            else:
+                self.report.use(path.suffix.lower() or "other", path)
                 yield [text]
 
 
-def read_source(path: Path, encoding: str) -> str:
+def read_source(path: Path, encoding: str) -> tuple[str, str]:
+    """The text, or else the reason why there is none."""
     if path.stat().st_size > MAX_FILE:
-        reason = f"over {MAX_FILE >> 20} MiB"
-        raise Unreadable(reason, f"{path} is {reason}, too large for source code; data/prepare_text.py takes it")
+        return "", f"over {MAX_FILE >> 20} MiB"
     raw = path.read_bytes()
     if raw.startswith(LFS_POINTER):
-        raise Unreadable("awaiting `git lfs pull`", f"{path} is only a Git LFS pointer; run `git lfs pull`")
-    encoding = marked_encoding(raw) or declared_encoding(raw) or encoding
-    binary = Unreadable("binary", f"{path} is binary, not {encoding} source code; leave it out, or convert it")
-    try:
-        text = raw.decode(encoding)
-    except (UnicodeError, LookupError) as error:
-        other_encoding = Unreadable(f"not {encoding}", not_in_encoding(path, encoding, error))
-        raise (binary if b"\0" in raw else other_encoding) from error
-    if "\0" in text:
-        raise binary
-    return unix_lines(text)
-
-
-def declared_encoding(raw: bytes) -> str | None:
-    """That of a coding line, as Python reads it."""
+        return "", "awaiting `git lfs pull`"
     lines = raw[:1024].splitlines()[:2]
     if any(b"coding" in line for line in lines):
-        with contextlib.suppress(SyntaxError):  # a comment that only looks like one
-            return tokenize.detect_encoding(iter(lines).__next__)[0]
-    return None
+        with contextlib.suppress(SyntaxError):  # a comment that only looks like a coding line
+            encoding = tokenize.detect_encoding(iter(lines).__next__)[0]
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), marked_encoding(raw) or encoding).read()
+    except (UnicodeError, LookupError):
+        return "", "binary" if b"\0" in raw else f"not {encoding}"
+    return ("", "binary") if "\0" in text else (text, "")
 
 
-def unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def foreign_folder(folder: Path) -> str:
+    if re.fullmatch(VENDORED, folder.name) or (folder / "pyvenv.cfg").exists():
+        return "vendored"
+    if folder.name == "__pycache__":
+        return "generated"
+    return "hidden" if folder.name.startswith(".") else ""
 
 
 def machine_made(name: str, text: str) -> str:
-    if ".min." in name.lower():
+    if ".min." in name.lower() or len(text) > max(1000, 200 * (text.count("\n") + 1)):
         return "minified"
-    if re.search(GENERATED_NAME, name.lower()):
-        return "generated"
-    if len(text) > 1000 and len(text) > 200 * (text.count("\n") + 1):
-        return "minified"
-    if any(re.search(GENERATED_TEXT, line[:200]) for line in text[:2000].split("\n")[:10]):
+    top = text[:2000].split("\n")[:10]
+    if re.search(GENERATED_NAME, name.lower()) or any(re.search(GENERATED_TEXT, line[:200]) for line in top):
         return "generated"
     return ""

@@ -10,8 +10,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from nanocope.cli.errors import require, warn
-from nanocope.data.report import Report, listing
+from nanocope.cli.errors import warn
 
 LONG = 50_000  # the size of a long document, in bytes that are not whitespace: about 10,000 words
 SHORT = 256  # a document below this size is cut only if it is alone
@@ -19,36 +18,32 @@ STRETCH = 8192  # characters in which the place of a cut is searched at once
 WIDE_SPACES = [char for char in map(chr, range(128, 0x3001)) if char.isspace()] + ["\u200b", "\ufeff"]
 
 Document = Iterable[str]  # its text, in blocks; can be read more than once
-Reader = Callable[[Report], Iterable[Document]]  # each call starts again
+Reader = Callable[[], Iterable[Document]]  # each call starts again
 Part = tuple[str, Iterable[str]]  # a split's name, and text for it
 
 
 @dataclass
 class Plan:
-    passes: dict[tuple[str, ...], Callable[[Report], Iterable[Part]]]  # by the splits that each fills
+    passes: dict[tuple[str, ...], Callable[[], Iterable[Part]]]  # by the splits that each fills
     method: str  # for the summary
     fraction: float | None = None  # validation's share, unless its text was given
     single: bool = False  # one text, which needs no end-of-text token
 
 
-def given(train: Reader, val: Reader, method: str = "the data set's own") -> Plan:
-    return Plan(
-        {
-            ("train",): lambda report: (("train", document) for document in train(report)),
-            ("val",): lambda report: (("val", document) for document in val(report)),
-        },
-        method,
-    )
+def given(train: Reader, val: Reader, method: str, fraction: float | None = None, single: bool = False) -> Plan:
+    passes = {
+        ("train",): lambda: (("train", document) for document in train()),
+        ("val",): lambda: (("val", document) for document in val()),
+    }
+    return Plan(passes, method, fraction, single)
 
 
 def divide(read: Reader, fraction: float) -> Plan:
     """Hold out about `fraction` of a corpus."""
-    # Read until both sides have enough. Only a small corpus is read to its end.
-    report, count, held_out, has_train = Report(), 0, 0.0, False
-    longest, lowest_hash = 0, 1.0
-    for start in map(visible_start, read(report)):
-        count += 1
-        longest, lowest_hash = max(longest, len(start)), min(lowest_hash, unit_hash(start))
+    # See what the two rules hold out, until it is enough. Only a small corpus is read to its end.
+    count, longest, lowest_hash, held_out, has_train = 0, 0, 1.0, 0.0, False
+    for start in map(visible_start, read()):
+        count, longest, lowest_hash = count + 1, max(longest, len(start)), min(lowest_hash, unit_hash(start))
         if len(start) == LONG:
             held_out, has_train = held_out + fraction * LONG, True
         elif unit_hash(start) <= fraction:
@@ -57,31 +52,30 @@ def divide(read: Reader, fraction: float) -> Plan:
             has_train = True
         if count > 1 and has_train and held_out >= fraction * LONG:
             break
-    require(count, f"found no text to prepare (skipped: {listing(report.skipped)}); check the paths and flags")
 
     # A small corpus holds out more. That only ever stops as it grows, which moves no text out of training.
-    highest_held_out = fraction
-    if not has_train or (count == 1 and longest < SHORT):  # the exception, since there is nothing else to train on
+    alone, highest_hash = count == 1, fraction
+    if (count and not has_train) or (alone and longest < SHORT):  # the exception: there is nothing else to train on
         warn("this text is so short that it may go whole to validation once others join it; then pass --val=FILES")
-        highest_held_out, held_out = -1, 0
-    if count > 1 and longest < SHORT and not held_out:
-        highest_held_out = lowest_hash
+        highest_hash, held_out = -1, 0
+    if not alone and not held_out and longest < SHORT:
+        highest_hash = lowest_hash
     # A document also counts as long if its end is more than all that is held out otherwise.
-    shortest_cut = 0 if count == 1 else min(LONG, max(SHORT, held_out / fraction))
+    shortest_cut = 0 if alone else min(LONG, max(SHORT, held_out / fraction))
 
-    def parts(report: Report) -> Iterator[Part]:
-        for document in read(report):
+    def parts() -> Iterator[Part]:
+        for document in read():
             start = visible_start(document)
-            if len(start) < LONG and unit_hash(start) <= highest_held_out:
+            if len(start) < LONG and unit_hash(start) <= highest_hash:
                 yield "val", document
             elif len(start) < shortest_cut:
                 yield "train", document
             else:
-                for split, side in itertools.groupby(cut(document, fraction, alone=count == 1), lambda pair: pair[0]):
+                for split, side in itertools.groupby(cut(document, fraction, alone), lambda pair: pair[0]):
                     yield split, (text for _, text in side)
 
-    method = "by position" if count == 1 else "by document, and long ones by position"
-    return Plan({("train", "val"): parts}, method, fraction, single=count == 1)
+    method = "by position" if alone else "by document, and long ones by position"
+    return Plan({("train", "val"): parts}, method, fraction, single=alone)
 
 
 def cut(document: Document, fraction: float, alone: bool) -> Iterator[tuple[str, str]]:

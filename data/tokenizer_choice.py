@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,9 +12,8 @@ from nanocope.cli.errors import UserError, require
 from nanocope.data import bpe
 from nanocope.data.encoding import Encode, tokenize
 from nanocope.data.loader import describe, find_folder, shard_paths
-from nanocope.data.report import Report
 from nanocope.data.split import Plan
-from nanocope.data.tokenization import Characters, Tokenizer, code_points, from_spec, named, pieces
+from nanocope.data.tokenization import Characters, Tokenizer, code_points, from_spec, named
 
 NO_CHARACTER = sys.maxunicode + 1
 
@@ -33,7 +32,7 @@ def tokenizer_maker(name: str, limit: int) -> Callable[[Plan], tuple[Tokenizer, 
 def alphabet(limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
     """Read the text once more, to list its characters."""
     seen = np.zeros(NO_CHARACTER + 1, bool)
-    for _, points in tokenize(plan, lambda _, piece: code_points(piece), ([], [NO_CHARACTER]), limit, Report()):
+    for _, points in tokenize(plan, lambda _, piece: code_points(piece), ([], [NO_CHARACTER]), limit):
         seen[points] = True
     tokenizer = Characters("".join(map(chr, np.flatnonzero(seen[:-1]))), eot=not plan.single)
     # Text past max_tokens is encoded and dropped, and may hold characters that the rest lacks.
@@ -41,20 +40,9 @@ def alphabet(limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
 
 
 def trained(size: int, limit: int, plan: Plan) -> tuple[Tokenizer, Encode]:
-    """Read the training text once more, to learn its merges."""
-
-    def texts() -> Iterator[str]:
-        parts = next(parts for splits, parts in plan.passes.items() if "train" in splits)
-        room = 4 * limit  # characters: about as many as max_tokens will take
-        for split, blocks in parts(Report()):
-            if split == "train":
-                for _, piece in pieces(blocks):
-                    yield piece[:room]
-                    room -= len(piece)
-                    if room <= 0:
-                        return
-
-    tokenizer = bpe.train(size, texts())
+    """Read the training text once more, to learn its merges. A token has about four characters."""
+    chunks = tokenize(plan, lambda _, piece: code_points(piece), ([], [ord("\n")]), 4 * limit)
+    tokenizer = bpe.train(size, (points.tobytes().decode("utf-32-le") for split, points in chunks if split == "train"))
     tokenizer.load()
     return tokenizer, tokenizer.encode_after
 

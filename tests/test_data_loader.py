@@ -9,6 +9,7 @@ from test_data_support import TEXT, llmc
 
 from nanocope.cli.errors import UserError
 from nanocope.data.loader import open_dataset, shuffled
+from nanocope.data.mixture import open_mixture
 from nanocope.data.output import write
 from nanocope.data.tokenization import characters, from_spec, named
 
@@ -110,6 +111,9 @@ def test_llmc_shards_are_one_sequence(tmp_path):
     (tmp_path / "fineweb_train_9.bin").write_bytes(llmc(range(20))[:-2])
     with pytest.raises(UserError, match="train_9.bin is truncated.* 19 tokens in place of 20"):
         open_dataset(tmp_path)
+    np.array([20240801, 7, 0], "<i4").tofile(tmp_path / "fineweb_train_9.bin")
+    with pytest.raises(UserError, match="Llama 3"):
+        open_dataset(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +123,6 @@ def test_llmc_shards_are_one_sequence(tmp_path):
         ("val.bin", lambda data: data[:-2], "val.bin is truncated.* 49 tokens in place of 50"),
         ("val.bin", lambda data: b"", "val.bin is truncated"),
         ("val.bin", lambda data: b"\1\1" + data[2:], "val.bin holds token id 257, outside the vocabulary of 257"),
-        ("val.bin", lambda data: np.array([20240801, 7, 0], "<i4").tobytes(), "Llama 3"),
         ("meta.json", lambda data: data[:20], "cannot use .*meta.json"),
         ("meta.json", lambda data: b"{}", "lacks 'version'"),
         ("meta.json", lambda data: json.dumps(json.loads(data) | {"version": 2}).encode(), "newer"),
@@ -174,9 +177,9 @@ def test_no_data(tmp_path):
 
 
 def test_short_split(tmp_path):
-    data = open_dataset(ours(tmp_path))
+    data = open_mixture(str(ours(tmp_path)))
     data.check(49)
-    assert data.val.windows(49, 0, 0, 3).tolist() == [list(range(50))] * 3
+    assert data.parts[0].dataset.val.windows(49, 0, 0, 3).tolist() == [list(range(50))] * 3
     with pytest.raises(UserError, match="val split .* 50 tokens.* needs 51"):
         data.check(50)
 

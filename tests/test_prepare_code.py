@@ -83,7 +83,7 @@ def test_a_named_file_is_used_or_refused(code, tree, save):
     assert everything(code(tree / "*")) == sorted(KEPT.values())  # a glob's matches are not named
     for data, flags, message in [
         (b"a\0b", [], "is binary"),
-        (b"\xe9", [], "is not utf-8 at .*; convert"),
+        (b"\xe9", [], "is not utf-8; convert"),
         (b"x", ["--languages=python"], "is in none of the --languages"),
     ]:
         with pytest.raises(UserError, match=f"x.dat {message}"):

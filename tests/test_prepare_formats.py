@@ -309,7 +309,7 @@ def test_a_data_set_of_plain_text(text, save, name, data):
 @pytest.mark.parametrize(
     "name, data, flags, message",
     [
-        ("part0.lz4", b"\x04\x22\x4d\x18" + bytes(9999), [], r"8\d% of the bytes .*1 binary \(part0.lz4\)"),
+        ("part0.lz4", b"\x04\x22\x4d\x18" + bytes(9999), [], r"most of the bytes .*1 binary \(part0.lz4\)"),
         ("book.pdf", b"%PDF-1.4\n" + b"\xe2 " * 9999, [], r"of the bytes .*1 binary \(book.pdf\)"),
         ("t.csv", table(AWKWARD), [], r"of the bytes .*\n.*--field from \['id', 'body', 'note'\]"),
         ("train.parquet", LFS, [], "train.parquet .*git lfs pull"),

@@ -38,7 +38,7 @@ def test_bpe_is_repeatable_and_its_data_opens_without_the_package(text, save, tm
     subprocess.run(command, check=True, capture_output=True, env=os.environ | {"RAYON_NUM_THREADS": "3"})
     assert files(tmp_path / "again") == first
     script = "import sys; from nanocope.data.loader import open_dataset; open_dataset(sys.argv[1]); "
-    script += "sys.exit(len({'tokenizers', 'huggingface_hub', 'pyarrow', 'tiktoken'} & set(sys.modules)))"
+    script += "sys.exit(len({'tokenizers', 'huggingface_hub', 'pyarrow'} & set(sys.modules)))"
     root = os.path.dirname(os.path.dirname(__file__))
     subprocess.run([sys.executable, "-c", script, tmp_path / "again"], check=True, cwd=root)
 

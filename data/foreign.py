@@ -1,15 +1,21 @@
-"""Token files that no meta.json describes, such as nanoGPT's: their tokenizer, and the width of their ids."""
+"""Token files from other programs, such as nanoGPT and llm.c: their tokenizer, their header and their ids' width."""
 
+import contextlib
 import io
 import json
 import pickle
+import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from nanocope.cli.errors import UserError
+from nanocope.cli.errors import UserError, require
+from nanocope.data.loader import DTYPES, Shard, truncated
 from nanocope.data.tokenization import Ids, Tokenizer, Words, characters, named
+
+LLMC_HEADER = 1024  # bytes: 256 int32, of which the first three are a magic number, a version and a count
+LLMC_GPT2, LLMC_LLAMA = 20240520, 20240801
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -35,24 +41,44 @@ def nanogpt_tokenizer(path: Path) -> Tokenizer:
     return gpt2 if size == gpt2.vocab_size else Ids(size, None, name="ids")
 
 
+def open_shards(paths: list[Path], dtype: str | None, vocab_size: int) -> list[Shard]:
+    if dtype is None and not llmc_header(paths[0]):
+        require_uint16(paths[0], vocab_size)
+    if sys.platform != "win32":  # a process may start with room for 256 open files, and FineWeb has a thousand shards
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OverflowError):  # at the hard limit, opening says what is wrong
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + len(paths) if soft > 0 else soft, hard))
+    return [Shard(path, dtype or "uint16", llmc_header(path)) for path in paths]
+
+
+def llmc_header(path: Path) -> int:
+    """Its size in bytes, which is 0 for bare ids."""
+    magic, version, count = [*np.fromfile(path, "<i4", 3).tolist(), 0, 0, 0][:3]
+    require((magic, version) != (LLMC_LLAMA, 7), f"{path} holds Llama 3 tokens; use llm.c's GPT-2 shards")
+    if magic != LLMC_GPT2:
+        return 0
+    require(version == 1, f"{path} has llm.c's version {version}; only 1 is known")
+    length = (path.stat().st_size - LLMC_HEADER) // 2
+    require(length == count, truncated(path, length, count))
+    return LLMC_HEADER
+
+
 def require_uint16(path: Path, vocab_size: int) -> None:
     """Nothing declares the width of these ids. Read at the wrong one, they may still lie in the vocabulary."""
-    raw = np.fromfile(path, np.uint8, 1 << 17)
-    ids = raw[: len(raw) // 2 * 2].view("<u2")
+    ids = np.fromfile(path, "<u2", 1 << 16)
     dtype = apparent_dtype(ids)
-    if dtype != "uint16":
-        problem = f"seems to hold {dtype} ids, not uint16"
-    elif path.stat().st_size % 2:
-        dtype, problem = "uint8", "is truncated in the middle of a token, or holds uint8 ids"
-    elif ids.max(initial=0) >= vocab_size:
+    problem = f"seems to hold {dtype} ids, not uint16"
+    if dtype == "uint16":
+        if ids.max(initial=0) < vocab_size:
+            return
         problem = f"holds token id {ids.max()}, outside the vocabulary of {vocab_size}, or its ids are not uint16"
-    else:
-        return
     meta: dict[str, object] = {"version": 1, "dtype": dtype}
     if not (path.parent / "meta.pkl").exists():
         meta["tokenizer"] = "byte" if dtype == "uint8" else "gpt2"
     raise UserError(
-        f"{path} {problem}; declare the dtype (uint8, uint16, int32, uint32 or int64) and the tokenizer in "
+        f"{path} {problem}; declare the dtype ({', '.join(DTYPES)}) and the tokenizer in "
         f"{path.parent / 'meta.json'}, as in {json.dumps(meta)}"
     )
 
