@@ -1,36 +1,49 @@
-"""Measure a model: its loss over a split, what it makes of longer contexts, or a task's errors."""
+"""Measure models side by side: the loss over a split, what they make of longer contexts, or a task's errors."""
 
 import json
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any, Literal, NamedTuple
 
 from nanocope.analysis import contexts
+from nanocope.analysis.curves import setting_of
+from nanocope.analysis.units import bits_per_nat
 from nanocope.cli import checks
-from nanocope.cli.errors import UserError, require, run
+from nanocope.cli.errors import require, run, warn
 from nanocope.configurator import PathText, configure
 from nanocope.data.loader import Tokens
-from nanocope.data.mixture import Mixture
-from nanocope.data.tokenization import Tokenizer
 from nanocope.model import GPT
-from nanocope.tasks.synthetic import Task, saved_options
 from nanocope.training import loading
-from nanocope.training.feeding import fingerprint, open_data
+from nanocope.training.feeding import Data, Text, open_data
 from nanocope.training.runtime import DeviceOptions, Runtime, if_out_of_memory
-from nanocope.training.scoring import Batch, score, task_report, validate
+from nanocope.training.scoring import score
 
 Row = dict[str, Any]  # of the results
+INFERENCE_OPTIONS = "pos", "train_length", "length_correction", "cope_reach", "rope_theta", "rope_factor", "window"
+TABLES = [  # a title, the key that tells its lines apart, and a cell
+    ("Loss over the split, in nats per token", "length", "{loss:.4f}"),
+    ("Perplexity", "length", "{perplexity:.3f}"),
+    ("Bits per byte", "length", "{bits_per_byte:.4f}"),
+    ("Tokens scored", "length", "{tokens:,}"),
+    ("Loss on the same targets, in nats per token", "context", "{loss:.4f}"),
+    ("Its change ± standard error", "context", "{change:+.4f} ± {standard_error:.4f}"),
+    ("Bits per byte on those targets", "context", "{bits_per_byte:.4f}"),
+    ("Loss by place in the window, up to", "position", "{loss:.4f}"),
+    ("A passage's loss without / with an earlier copy", "distance", "{fresh_loss:.4f} / {repeated_loss:.4f}"),
+    ("Gain from the copy ± standard error", "distance", "{gain:.4f} ± {standard_error:.4f}"),
+]
 
 
 @dataclass(kw_only=True)
 class EvalConfig(DeviceOptions, loading.SourceOptions):
-    """python eval.py --out_dir=DIR [--key=value ...]"""
+    """python eval.py --out_dir=DIR [--key=value ...]    one run
+    python eval.py PATH ... [--key=value ...]         several, side by side"""
 
-    dataset: PathText = ""  # prepared data; by default the run's own
+    paths: list[str] = field(default_factory=list)  # runs' folders, checkpoints, gpt2 or hf:NAME
+    dataset: PathText = ""  # prepared data; by default each run's own
     split: Literal["val", "train"] = "val"  # or train
     lengths: list[int] = field(default_factory=list)  # score the split in windows of 64,256; by default block_size
     stride: int = 0  # for lengths: tokens from one window to the next; 0: the window's length
@@ -45,10 +58,17 @@ class EvalConfig(DeviceOptions, loading.SourceOptions):
         checks.at_least(self, 0, "stride", "max_tokens")
         checks.at_least(self, 1, "examples", "batch_tokens")
         for name, least in ("lengths", 1), ("contexts", 1), ("distances", contexts.PASSAGE):
-            values = getattr(self, name)
-            require(min(values, default=least) >= least, f"{name} must be at least {least}, not {min(values or [0])}")
+            for value in getattr(self, name):
+                require(value >= least, f"{name} must be at least {least}, not {value}")
         require(not self.stride or self.scores_windows, "stride belongs to --lengths; add that, or drop it")
         require(not (self.distances and self.examples == 1), "distances needs examples=2 or more, to swap passages")
+        for length in self.lengths:
+            most = self.max_tokens or length
+            require(length <= most, f"max_tokens={most} does not fill a window of {length}; raise it, or lower lengths")
+        require(
+            not self.paths or (self.out_dir, self.init_from) == ("out", "resume"),
+            "name all runs as bare arguments, as in eval.py out-a out-b/best.pt, without out_dir and init_from",
+        )
         checks.output_file(self, "json")
 
     @property
@@ -56,163 +76,168 @@ class EvalConfig(DeviceOptions, loading.SourceOptions):
         return bool(self.lengths) or not (self.contexts or self.distances)
 
 
-def check_sizes(model: GPT, tokens: Tokens, name: str, cfg: EvalConfig) -> None:
-    """Before any work: the split and the model hold every window that was asked for."""
-    require(len(tokens) > 1, f"{name} has no tokens to score")
-    require(
-        not cfg.max_tokens or max(cfg.lengths, default=0) <= cfg.max_tokens,
-        f"max_tokens={cfg.max_tokens} does not fill a window of {max(cfg.lengths or [0])}; raise it, or lower lengths",
-    )
+class Run(NamedTuple):
+    model: GPT
+    data: Data
+    labels: Row  # what each of its rows says of it
+
+
+def load_states(cfg: EvalConfig) -> dict[str, dict[str, Any]]:
+    if not cfg.paths:
+        name = cfg.out_dir if cfg.init_from == "resume" else cfg.init_from
+        return {str(name): loading.load_trained(cfg.out_dir, cfg.init_from)}
+    return {
+        path: loading.load_trained(path) if os.path.isdir(path) else loading.load_state(path)
+        for path in map(os.path.expanduser, cfg.paths)
+    }
+
+
+def reads(pos: str, option: str) -> bool:
+    """Whether an encoding has any use for an inference option."""
+    return option not in loading.ENCODINGS_OF or any(name in pos for name in loading.ENCODINGS_OF[option])
+
+
+def load_runs(cfg: EvalConfig, rt: Runtime) -> list[Run]:
+    """An inference option goes to the models that read it. If none does, `restore` refuses it."""
+    states, runs = load_states(cfg), []
+    encodings = {name: state["model_args"]["pos"] for name, state in states.items()}
+    for name, state in states.items():
+        saved, changes = state["config"], cfg.model_changes
+        for option in cfg.model_changes:
+            if not reads(encodings[name], option) and any(reads(pos, option) for pos in encodings.values()):
+                del changes[option]
+        model = loading.restore(state, rt.device, **changes)
+        options = {option: getattr(model.config, option) for option in INFERENCE_OPTIONS}
+        options["train_length"] = model.config.train_length or model.config.block_size
+        options = {option: value for option, value in options.items() if reads(model.config.pos, option)}
+
+        dataset = cfg.dataset or saved.get("dataset", "")
+        require(dataset or saved.get("task"), f"{name} has no data of its own; pass --dataset=DIR")
+        data = open_data(saved | {"dataset": dataset}, state)
+        if not cfg.dataset and state.get("data") not in (None, data.fingerprint()):
+            warn(f"{saved.get('task') or dataset} is not the data that {name} was trained with; it has changed")
+
+        labels = {"run": name, "step": state.get("iter_num"), "options": options, "data": data.fingerprint()}
+        measured = [cfg.split, cfg.stride, cfg.contexts, cfg.distances, cfg.max_tokens, cfg.examples]
+        setting = setting_of(saved, state.get("fingerprints"), labels | {"run": ""}, measured)
+        runs.append(Run(model, data, labels | {"seed": saved.get("seed"), "setting": setting}))
+    return runs
+
+
+def check_sizes(runs: list[Run], cfg: EvalConfig) -> None:
+    """Before any work: each split and each model holds every window that was asked for."""
     # The tokens that each measure needs beyond its own number: in the model's input, and in the split.
     margins = {"lengths": (0, 1), "contexts": (0, 1), "distances": (2 * contexts.PASSAGE - 1, 3 * contexts.PASSAGE)}
-    for key, (in_model, in_split) in margins.items():
-        if not getattr(cfg, key):
+    for model, data, labels in runs:
+        if not isinstance(data, Text):
+            for key in *margins, "stride", "max_tokens":
+                require(not getattr(cfg, key), f"{labels['run']} is a task's model, so it takes no {key}; drop it")
             continue
-        asked, config = max(getattr(cfg, key)), model.config
-        require(
-            asked + in_split <= len(tokens),
-            f"{name} has {len(tokens):,} tokens, enough for {key} up to {max(0, len(tokens) - in_split)}, not {asked}; "
-            "lower it, or take more text with --split or --dataset",
-        )
-        require(
-            "abs" not in config.pos or asked + in_model <= config.block_size,
-            f"pos={config.pos} takes {key} up to {max(0, config.block_size - in_model)}, not {asked}",
-        )
+        for part in data.mixture.parts:
+            length, name = len(getattr(part.dataset, cfg.split)), f"the {cfg.split} split of {part.dataset.folder}"
+            require(length > 1, f"{name} has no tokens to score")
+            for key, (in_model, in_split) in margins.items():
+                for size in getattr(cfg, key):
+                    require(
+                        size <= length - in_split,
+                        f"{name} has {length:,} tokens, enough for {key} up to {max(0, length - in_split)}, "
+                        f"not {size}; lower it, or take more text with --split or --dataset",
+                    )
+                    most = max(0, model.config.block_size - in_model) if "abs" in model.config.pos else size
+                    require(size <= most, f"{labels['run']}, with pos=abs, takes {key} up to {most}, not {size}")
 
 
-def windows(tokens: Tokens, count: int, length: int, stride: int, batch_size: int) -> Iterator[Batch]:
-    """Score tokens 1 to `count` once each. Every window but the first scores only its last `stride`."""
-    starts = range(0, max(1, count - length + stride), stride)
-    for first in range(0, len(starts), batch_size):
-        batch = starts[first : first + batch_size]
-        x = np.zeros((len(batch), length), np.int64)
-        y = np.full_like(x, -1)
-        for row, start in enumerate(batch):
-            ids = tokens.read(start, min(start + length, count) + 1)
-            scored_before = length - stride if start else 0
-            x[row, : len(ids) - 1] = ids[:-1]
-            y[row, scored_before : len(ids) - 1] = ids[scored_before + 1 :]
-        yield x, y
+def text_rows(model: GPT, data: Text, tokens: Tokens, block_size: int, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
+    if cfg.scores_windows:
+        count = min(len(tokens) - 1, cfg.max_tokens or len(tokens))
+        lengths = cfg.lengths or [min(block_size, count)]
+        scale = bits_per_nat(tokens, [range(1, count + 1)], data.tokenizer)
+        require(cfg.stride <= min(lengths), f"stride={cfg.stride} would skip tokens at length {min(lengths)}; lower it")
+        for length in lengths:
+            stride = cfg.stride or length
+            loss = score(model, contexts.windows(tokens, count, length, stride, cfg.batch_tokens), rt)["loss"]
+            figures = {"loss": loss, "perplexity": math.exp(min(loss, 700)), "bits_per_byte": scale and scale * loss}
+            yield {"length": length, "stride": stride, **figures, "tokens": count}
+
+    if cfg.contexts:
+        targets = contexts.choose_targets(len(tokens), max(cfg.contexts), cfg.max_tokens or contexts.TARGETS)
+        scale = bits_per_nat(tokens, targets, data.tokenizer)
+        for row in contexts.context_rows(model, tokens, targets, sorted(set(cfg.contexts)), cfg.batch_tokens, rt):
+            yield row | {"bits_per_byte": scale and scale * row["loss"]}
+
+    if cfg.distances:
+        ends = contexts.choose_passages(len(tokens), max(cfg.distances), cfg.examples or contexts.PASSAGES)
+        for distance in sorted(set(cfg.distances)):
+            yield contexts.retrieval(model, tokens, ends, distance, cfg.batch_tokens, rt)
 
 
-def count_bytes(tokens: Tokens, count: int, tokenizer: Tokenizer) -> int | None:
-    """The bytes of text in tokens 1 to `count`, or None if the vocabulary cannot tell."""
-    if tokenizer.spec["name"] == "ids":
-        return None
-    try:
-        tokenizer.load()
-    except UserError as error:  # as when offline; the loss does without it
-        print(f"No bits per byte: {error}")
-        return None
-    uses = np.zeros(tokenizer.vocab_size, np.int64)
-    for start in range(1, count + 1, 2**20):
-        uses += np.bincount(tokens.read(start, min(start + 2**20, count + 1)), minlength=len(uses))
-    used: list[int] = np.flatnonzero(uses).tolist()
-    return sum(int(uses[i]) * (1 if i == tokenizer.eot else len(tokenizer.decode([i]))) for i in used)
+def measure(runs: list[Run], cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
+    block_size = min(model.config.block_size for model, _, _ in runs)  # so that all get the same windows
+    for model, data, labels in runs:
+        if isinstance(data, Text):
+            for part in data.mixture.parts:
+                source = {"unit": data.tokenizer.spec["name"]}
+                if len(data.mixture.parts) > 1:
+                    source["part"] = part.name
+                for row in text_rows(model, data, getattr(part.dataset, cfg.split), block_size, cfg, rt):
+                    yield row | source | labels
+        else:
+            yield data.validate(model, cfg.examples or 1000, max(1, cfg.batch_tokens // data.longest), rt) | labels
 
 
-def length_rows(model: GPT, tokens: Tokens, tokenizer: Tokenizer, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
-    count = min(len(tokens) - 1, cfg.max_tokens or len(tokens))
-    lengths = cfg.lengths or [min(model.config.block_size, count)]
-    require(cfg.stride <= min(lengths), f"stride={cfg.stride} would skip tokens at length {min(lengths)}; lower it")
-    size = count_bytes(tokens, count, tokenizer)
-    print(f"{'length':>8}{'stride':>8}{'loss':>9}{'perplexity':>12}{'bits/byte':>11}{'tokens':>13}")
-    for length in lengths:
-        stride = cfg.stride or length
-        loss = score(model, windows(tokens, count, length, stride, max(1, cfg.batch_tokens // length)), rt)["loss"]
-        perplexity = math.exp(min(loss, 700))
-        bits = loss * count / size / math.log(2) if size else None
-        shown_bits = "-" if bits is None else f"{bits:.4f}"
-        print(f"{length:8}{stride:8}{loss:9.4f}{perplexity:12.3f}{shown_bits:>11}{count:13,}", flush=True)
-        measures = {"loss": loss, "perplexity": perplexity, "bits_per_byte": bits, "tokens": count}
-        yield {"length": length, "stride": stride} | measures
+def tables(runs: list[Run], results: list[Row]) -> str:
+    """A column for each run: what it is, and then each figure that was measured."""
+    cells: dict[str, dict[str, dict[str, str]]] = {}  # by table, line and run
 
+    def put(title: str, line: str, row: Row, text: str) -> None:
+        cells.setdefault(title, {}).setdefault(line, {})[row["run"]] = text
 
-def context_rows(model: GPT, tokens: Tokens, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
-    sizes = sorted(set(cfg.contexts))
-    targets = contexts.choose_targets(len(tokens), sizes[-1], cfg.max_tokens or 8192)
-    print(f"\nThe same {sum(map(len, targets)):,} targets after each context")
-    print(f"{'context':>8}{'loss':>9}{'change':>10} ± standard error")
-    shortest, all_bins = None, []
-    for before, context in zip([0, *sizes], sizes, strict=False):
-        losses, by_position = contexts.context_losses(model, tokens, targets, context, cfg.batch_tokens, rt)
-        shortest = losses if shortest is None else shortest
-        loss, change = float(losses.mean()), float((losses - shortest).mean())
-        error = contexts.standard_error(losses - shortest)
-        print(f"{context:8}{loss:9.4f}" + (f"{change:+10.4f} ± {error:.4f}" if before else ""), flush=True)
-        bins = contexts.position_bins(by_position, before)  # the shorter contexts have more windows for the rest
-        all_bins += bins
-        measures = {"loss": loss, "change": change, "standard_error": error, "tokens": len(losses)}
-        yield {"context": context} | measures | {"by_position": bins}
+    for _, data, labels in runs:
+        facts = {"step": labels["step"], "tokenizer": data.tokenizer.spec["name"], **labels["options"]}
+        for key, value in facts.items():
+            put("Run", key, labels, str(value).lower())
+    bins = [row | {"context": None} | part for row in results for part in row.get("by_position", [])]
+    for title, size, cell in TABLES:
+        for row in results + bins:
+            if row.get(size) and (row.get("bits_per_byte") or "bits_per_byte" not in cell):
+                put(title, f"{row.get('part', '')} {size} {row[size]:,}".strip(), row, cell.format_map(row))
+    for row in results:
+        for split in (key.removeprefix("error/") for key in row if key.startswith("error/")):
+            put("Error per token", split, row, f"{row[f'error/{split}']:.2f}%")
+            put("Error per sequence", split, row, f"{row[f'sequence_error/{split}']:.2f}%")
 
-    print(f"\nBy position in the window, each with its own targets\n{'from':>8}{'to':>8}{'loss':>9}")
-    for part in all_bins:
-        print(f"{part['first']:8}{part['position']:8}{part['loss']:9.4f}")
-
-
-def distance_rows(model: GPT, tokens: Tokens, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
-    ends = contexts.choose_passages(len(tokens), max(cfg.distances), cfg.examples or 128)
-    print(f"\nThe same {len(ends):,} passages of {contexts.PASSAGE} tokens, without and with an earlier copy")
-    print(f"{'distance':>8}{'fresh':>9}{'repeated':>10}{'gain':>9} ± standard error")
-    for distance in sorted(set(cfg.distances)):
-        row = contexts.retrieval(model, tokens, ends, distance, cfg.batch_tokens, rt)
-        line = "{distance:8}{fresh_loss:9.4f}{repeated_loss:10.4f}{gain:9.4f} ± {standard_error:.4f}"
-        print(line.format_map(row), flush=True)
-        yield row
-
-
-def text_rows(model: GPT, data: Mixture, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
-    splits = [
-        (getattr(part.dataset, cfg.split), f"the {cfg.split} split of {part.dataset.folder}") for part in data.parts
-    ]
-    for tokens, name in splits:
-        check_sizes(model, tokens, name, cfg)
-
-    unit = data.tokenizer.spec["name"]
-    for part, (tokens, name) in zip(data.parts, splits, strict=True):
-        print(f"Loss in nats per {unit} token, on {name}")
-        measures = []
-        if cfg.scores_windows:
-            measures.append(length_rows(model, tokens, data.tokenizer, cfg, rt))
-        if cfg.contexts:
-            measures.append(context_rows(model, tokens, cfg, rt))
-        if cfg.distances:
-            measures.append(distance_rows(model, tokens, cfg, rt))
-        labels = {"unit": unit, "part": part.name} if len(data.parts) > 1 else {"unit": unit}
-        for rows in measures:
-            yield from (row | labels for row in rows)
-
-
-def task_rows(model: GPT, task: Task, cfg: EvalConfig, rt: Runtime) -> Iterator[Row]:
-    for key in "lengths", "stride", "contexts", "distances", "max_tokens":
-        require(not getattr(cfg, key), f"a task's examples have their own lengths, so it takes no {key}; drop it")
-    record = validate(model, task, cfg.examples or 1000, max(1, cfg.batch_tokens // task.longest), rt)
-    print(task_report(model, task, record, rt))
-    yield record
-
-
-def load(cfg: EvalConfig, rt: Runtime) -> tuple[GPT, Mixture | Task]:
-    state = loading.load_trained(cfg.out_dir, cfg.init_from)
-    saved = state["config"]
-    dataset = cfg.dataset or saved.get("dataset", "")
-    require(dataset or saved.get("task"), f"init_from={cfg.init_from} has no data of its own; pass --dataset=DIR")
-    data = open_data(saved_options(saved), dataset, state)
-    if not cfg.dataset and state.get("data") not in (None, fingerprint(data)):
-        print(f"WARNING: {dataset or saved['task']} is not the data that this model was trained with; it has changed.")
-    return loading.restore(state, rt.device, **cfg.model_changes), data
+    names = [labels["run"] for _, _, labels in runs]
+    left = max(len(line) for lines in cells.values() for line in lines)
+    width = 2 + max(17, *map(len, names))
+    text = []
+    for title, lines in cells.items():
+        heading = {"": {name: name for name in names}} if len(runs) > 1 or title == "Run" else {}
+        text.append(f"\n{title}")
+        for line, by_run in (heading | lines).items():
+            text.append(f"  {line:{left}}" + "".join(by_run.get(name, "-").rjust(width) for name in names))
+    return "\n".join(text).lstrip()
 
 
 def main(argv: list[str]) -> list[Row]:
     cfg = configure(EvalConfig, argv)
     rt = Runtime(cfg)
-    model, data = load(cfg, rt)
+    runs = load_runs(cfg, rt)
+    check_sizes(runs, cfg)
+    if len({labels["data"] for _, _, labels in runs}) > 1:
+        warn("these runs read different tokens. Only bits per byte compare, and only over a whole split of one text")
+
     results: list[Row] = []
-    kept = f" {cfg.json} has the rows that were finished, if any were." if cfg.json else ""
-    with if_out_of_memory(f"out of memory. Lower batch_tokens ({cfg.batch_tokens}), or the longest size.{kept}"):
-        for row in task_rows(model, data, cfg, rt) if isinstance(data, Task) else text_rows(model, data, cfg, rt):
-            results.append(row)
-            if cfg.json:
-                Path(cfg.json).write_text(json.dumps(results, indent=1) + "\n")
+    with if_out_of_memory(f"out of memory. Lower batch_tokens ({cfg.batch_tokens}), or the longest size"):
+        try:
+            for row in measure(runs, cfg, rt):
+                results.append(row)
+                if cfg.json:
+                    Path(cfg.json).write_text(json.dumps(results, indent=1) + "\n")
+        finally:  # what was finished outlives a failure or Ctrl-C
+            print(tables(runs, results))
+    for model, data, labels in runs:
+        if not isinstance(data, Text):
+            print(f"\nOne example, by {labels['run']}\n{data.solved_example(model, rt)}")
     return results
 
 

@@ -1,8 +1,8 @@
-"""What a language model makes of a longer context: its loss on fixed targets, and how far back it can copy from."""
+"""Three measures of a language model: its loss over a split and on fixed targets, and how far back it copies from."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from nanocope.data.loader import Tokens
 from nanocope.model import GPT
 from nanocope.training.runtime import Runtime
-from nanocope.training.scoring import token_scores
+from nanocope.training.scoring import Batch, token_scores
 
 TAIL = 8  # targets lie in the last eighth of a window, so each sees at least seven eighths of the context
 PASSAGE = 16  # tokens in the retrieval probe's passage
+TARGETS, PASSAGES = 8192, 128  # how many are scored by default
 
 
 def window_losses(model: GPT, windows: list[np.ndarray], scored: int, rt: Runtime) -> np.ndarray:
@@ -24,12 +25,29 @@ def window_losses(model: GPT, windows: list[np.ndarray], scored: int, rt: Runtim
     return token_scores(model, ids[:, :-1], targets, rt)[0][:, -scored:].cpu().numpy().astype(np.float64)
 
 
-def batched(items: list[Any], size: int) -> Iterator[list[Any]]:
+def batched(items: Sequence[Any], size: int) -> Iterator[Sequence[Any]]:
+    size = max(1, size)
     return (items[first : first + size] for first in range(0, len(items), size))
 
 
 def standard_error(values: np.ndarray) -> float:
     return float(values.std() / math.sqrt(max(1, len(values) - 1)))
+
+
+# The loss over a split
+
+
+def windows(tokens: Tokens, count: int, length: int, stride: int, batch_tokens: int) -> Iterator[Batch]:
+    """Score tokens 1 to `count` once each. Every window but the first scores only its last `stride`."""
+    for starts in batched(range(0, max(1, count - length + stride), stride), batch_tokens // length):
+        x = np.zeros((len(starts), length), np.int64)
+        y = np.full_like(x, -1)
+        for row, start in enumerate(starts):
+            ids = tokens.read(start, min(start + length, count) + 1)
+            scored_before = length - stride if start else 0
+            x[row, : len(ids) - 1] = ids[:-1]
+            y[row, scored_before : len(ids) - 1] = ids[scored_before + 1 :]
+        yield x, y
 
 
 # The same targets after more and more text
@@ -56,12 +74,30 @@ def context_losses(
     stride = max(1, context // TAIL)
     tails = [run[first : first + stride] for run in targets for first in range(0, len(run), stride)]
     on_targets, by_position = [], np.zeros(context)
-    for batch in batched(tails, max(1, batch_tokens // context)):
+    for batch in batched(tails, batch_tokens // context):
         windows = [tokens.read(tail.stop - context - 1, tail.stop) for tail in batch]
         losses = window_losses(model, windows, context, rt)  # (B, context)
         on_targets += [row[-len(tail) :] for row, tail in zip(losses, batch, strict=True)]
         by_position += losses.sum(0)
     return np.concatenate(on_targets), by_position / len(tails)
+
+
+def context_rows(
+    model: GPT, tokens: Tokens, targets: list[range], sizes: list[int], batch_tokens: int, rt: Runtime
+) -> Iterator[dict[str, Any]]:
+    """For rising contexts: the loss, and its change from the shortest."""
+    shortest = None
+    for before, context in itertools.pairwise([0, *sizes]):
+        losses, by_position = context_losses(model, tokens, targets, context, batch_tokens, rt)
+        shortest = losses if shortest is None else shortest
+        yield {
+            "context": context,
+            "loss": float(losses.mean()),
+            "change": float((losses - shortest).mean()),
+            "standard_error": standard_error(losses - shortest),
+            "tokens": len(losses),
+            "by_position": position_bins(by_position, before),  # the shorter contexts have more windows for the rest
+        }
 
 
 def position_bins(by_position: np.ndarray, after: int) -> list[dict[str, Any]]:
@@ -101,7 +137,7 @@ def retrieval(
     means = []
     for planted in passages, others:
         losses = []
-        for batch in batched(list(zip(ends, planted, strict=True)), max(1, batch_tokens // probe_length(distance))):
+        for batch in batched(list(zip(ends, planted, strict=True)), batch_tokens // probe_length(distance)):
             windows = []
             for end, passage in batch:
                 windows.append(tokens.read(end - probe_length(distance), end))

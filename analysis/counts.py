@@ -1,14 +1,14 @@
-"""What each CoPE head does on one text, by the reference equations, and a summary of it."""
+"""What each CoPE head does on one text, by cope.py's equations, and a summary of it."""
 
 import codecs
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from nanocope import cope
-from nanocope.analysis import probe
 from nanocope.data.tokenization import Tokenizer, Words
 from nanocope.model import GPT
 
@@ -26,16 +26,28 @@ class Head(NamedTuple):
 
 @torch.no_grad()
 def heads(model: GPT, ids: list[int], layers: list[int], numbers: list[int]) -> Iterator[Head]:
-    calls = probe.layers(model, torch.tensor([ids]))
-    for layer in layers:
-        call = calls[layer]
-        terms = call.terms()
-        seen = cope.visible_keys(len(ids), len(ids), call.inputs.first_key, terms.gates.device).view(len(ids), -1)
+    """Run the model, and ask each layer's CoPE for the terms behind the very call that it got."""
+    calls: list[tuple[cope.CoPE, tuple, dict]] = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, cope.CoPE):
+                hooks.enter_context(module.register_forward_pre_hook(lambda *c: calls.append(c), with_kwargs=True))
+        model(torch.tensor([ids]), return_logits=False)
+
+    for layer, (module, args, options) in zip(cope_layers(model), calls, strict=True):
+        if layer not in layers:
+            continue
+        terms = module.terms(*args, **options)
+        seen = cope.visible_keys(len(ids), len(ids), options.get("first_key"), terms.gates.device).view(len(ids), -1)
         by_position = terms.position_logits.masked_fill(~seen, -torch.inf).softmax(-1)
         maps = torch.cat([terms.gates, terms.positions * seen, terms.attention, by_position])  # (4, H, T, T)
         for number in numbers:
             gates, positions, attention, position_alone = maps[:, number].clone().numpy()
             yield Head(f"layer {layer}, head {number}", gates, positions, attention, position_alone, seen.numpy())
+
+
+def cope_layers(model: GPT) -> list[int]:
+    return [n for n, block in enumerate(model.h) if any(isinstance(module, cope.CoPE) for module in block.modules())]
 
 
 def labels(tokenizer: Tokenizer, ids: list[int]) -> list[str]:

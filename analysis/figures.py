@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nanocope.analysis.counts import Head, visible
-from nanocope.analysis.curves import Curves, Point
+from nanocope.analysis.curves import IN_BITS, Curve, Curves
 from nanocope.cli.errors import extra
 
 FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "PingFang SC", "Microsoft YaHei", "WenQuanYi Micro Hei")
@@ -29,7 +29,9 @@ TITLES = {
     ("position", "loss"): "loss by position in the window",
     ("distance", "gain"): "gain from an earlier copy",
 }
+UNITS = {"loss": "nats per token", "val_loss": "nats per token", "error": "%", "sequence_error": "%", "mfu": "%"}
 BY_LAYER = "mean_gate/layer"  # and its number
+SIGNATURE = "drawn by nanocope"  # in each picture's metadata
 
 
 def fonts() -> list[str]:
@@ -50,7 +52,7 @@ def figure(path: Path, width: float, height: float) -> Iterator[Any]:
         fig = extra("matplotlib.figure").Figure((width, height), layout="constrained")
         yield fig
         path.parent.mkdir(parents=True, exist_ok=True)
-        fig.savefig(path, dpi=120)
+        fig.savefig(path, dpi=120, metadata={"Creator": SIGNATURE})
 
 
 def draw_heads(heads: list[Head], tokens: list[str], path: Path) -> None:
@@ -108,49 +110,48 @@ def draw_curves(curves: Curves, path: Path) -> None:
     """A panel for each figure, in which a run always has one look. Then a panel for each run's gates by layer."""
     names = list(dict.fromkeys(name for runs in curves.values() for name in runs))
     panels = [(x, y) for x, y in curves if not y.startswith(BY_LAYER)]
-    panels.sort(key=lambda axes: (axes[0] != "step", axes not in TITLES, axes))
-    gates: dict[str, dict[int, list[Point]]] = {}  # by run and layer
+    panels.sort(key=lambda axes: (axes[0] != "step", (axes[0], axes[1].removesuffix(IN_BITS)) not in TITLES, axes))
+    gates: dict[str, dict[int, Curve]] = {}  # by run and layer
     for (_, y), runs in curves.items():
         if y.startswith(BY_LAYER):
-            for name, points in runs.items():
-                gates.setdefault(name, {})[int(y.removeprefix(BY_LAYER))] = points
+            for name, curve in runs.items():
+                gates.setdefault(name, {})[int(y.removeprefix(BY_LAYER))] = curve
 
     columns, lines = min(3, len(panels) + len(gates)), {}
     rows = math.ceil((len(panels) + len(gates)) / columns)
     with figure(path, 4.5 * columns, 3.2 * rows + 0.2 * len(names) / columns) as fig:
         for number, (x, y) in enumerate(panels, 1):
-            ax = fig.add_subplot(rows, columns, number, xlabel=x)
-            unit = " (%)" if y.partition("/")[0] in ("error", "sequence_error", "mfu") else ""
-            ax.set_title(TITLES.get((x, y)) or drawable([y])[0] + unit)
-            for name, points in curves[x, y].items():
+            ax, name = fig.add_subplot(rows, columns, number, xlabel=x), y.removesuffix(IN_BITS)
+            unit = "bits per byte" if y != name else UNITS.get(name.partition("/")[0])
+            ax.set(title=TITLES.get((x, name)) or drawable([name])[0], ylabel=unit)
+            for name, curve in curves[x, y].items():
                 style, color = divmod(names.index(name), 10)  # there are ten colours
-                lines[name] = draw_line(ax, points, color=f"C{color}", linestyle=("-", "--", ":")[style % 3])
+                lines[name] = draw_line(ax, curve, f"C{color}", linestyle=("-", "--", ":")[style % 3])
             if x != "step":
-                size_axis(ax, {size for points in curves[x, y].values() for size, _ in points})
+                size_axis(ax, {size for curve in curves[x, y].values() for size in curve})
         for number, (name, layers) in enumerate(gates.items(), len(panels) + 1):
-            draw_layers(fig.add_subplot(rows, columns, number, xlabel="step"), name, layers)
+            ax = fig.add_subplot(rows, columns, number, xlabel="step")
+            ax.set(title=f"mean gate by layer\n{drawable([name])[0]}", ylim=(0, 1))
+            for layer, curve in sorted(layers.items()):
+                draw_line(ax, curve, extra("matplotlib").colormaps["viridis"](layer / (max(layers) + 1)), label=layer)
+            ax.legend(ncols=6, fontsize=7, frameon=False, handlelength=1, columnspacing=1)
         if lines:
             fig.legend(lines.values(), drawable(list(lines)), loc="outside lower center", ncols=columns, frameon=False)
 
 
-def draw_line(ax: Any, points: list[Point], **style: Any) -> Any:
+def draw_line(ax: Any, curve: Curve, color: Any, **style: Any) -> Any:
+    """The mean of the seeds, on a band from their least to their greatest."""
+    x, seeds = list(curve), list(curve.values())
     ax.grid(True, alpha=0.3)
-    (line,) = ax.plot(*zip(*sorted(points), strict=True), marker="." if len(points) < 50 else "", **style)
+    ax.fill_between(x, list(map(min, seeds)), list(map(max, seeds)), color=color, alpha=0.2, linewidth=0)
+    (line,) = ax.plot(x, list(map(np.mean, seeds)), color=color, marker="." if len(x) < 50 else "", **style)
     return line
-
-
-def draw_layers(ax: Any, name: str, layers: dict[int, list[Point]]) -> None:
-    ax.set(title=f"mean gate by layer\n{drawable([name])[0]}", ylim=(0, 1))
-    colors = extra("matplotlib").colormaps["viridis"]
-    for layer, points in sorted(layers.items()):
-        draw_line(ax, points, color=colors(layer / (max(layers) + 1)), label=str(layer))
-    ax.legend(ncols=6, fontsize=7, frameon=False, handlelength=1, columnspacing=1)
 
 
 def size_axis(ax: Any, sizes: Iterable[float]) -> None:
     """Numbers of tokens, on a logarithmic x axis."""
     ticks = sorted(sizes)
-    ticks = ticks[:: -math.ceil(len(ticks) / 8)]  # as many as fit, from the largest
+    ticks = ticks[:: -1 - len(ticks) // 9]  # as many as fit, from the largest
     ax.set_xscale("log", base=2)
     ax.set_xticks(ticks, [f"{size:,.0f}" for size in ticks])
     ax.minorticks_off()

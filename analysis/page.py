@@ -2,24 +2,28 @@
 
 import base64
 import json
+from typing import Any
 
 import numpy as np
 
 from nanocope.analysis.counts import Head
 
+TITLE = "<title>What CoPE counts</title>"
 
-def html(heads: list[Head], summaries: list[str], tokens: list[str], cap: int, reach: int | None) -> str:
-    def pack(values: np.ndarray) -> str:
-        """The lower triangle, row by row, in 65,535ths."""
-        return base64.b64encode(np.rint(values[np.tri(len(values), dtype=bool)] * 65535).astype("<u2")).decode()
 
-    packed = [
-        {"name": h.name, "summary": summary, "maps": [pack(m) for m in (h.gates, h.attention, h.by_position)]}
-        for h, summary in zip(heads, summaries, strict=True)
-    ]
+def html(heads: list[Head], summaries: list[str], tokens: list[str]) -> str:
+    def pack(values: np.ndarray) -> dict[str, Any]:
+        """The lower triangle, row by row, in 65,535ths of its largest value."""
+        most = float(values.max()) or 1.0
+        whole = np.rint(values[np.tri(len(values), dtype=bool)] / most * 65535).astype("<u2")
+        return {"most": most, "packed": base64.b64encode(whole).decode()}
+
+    shown = []
+    for head, summary in zip(heads, summaries, strict=True):
+        maps = [pack(values) for values in (head.gates, head.counts, head.attention, head.by_position)]
+        shown.append({"name": head.name, "summary": summary, "maps": maps, "firstKey": head.seen.argmax(1).tolist()})
     # Without a "<" the data cannot end its script, and the script shows it only through textContent.
-    limits = {"cap": cap, "reach": reach or len(tokens), "firstKey": heads[0].seen.argmax(1).tolist()}
-    data = json.dumps({"tokens": tokens, "heads": packed} | limits).replace("<", "\\u003c")
+    data = json.dumps({"tokens": tokens, "heads": shown}).replace("<", "\\u003c")
     return PAGE.replace("DATA", data, 1)
 
 
@@ -50,25 +54,21 @@ Click to hold it while you point at those; click it again to let go.</p>
 </header>
 <main id="text"></main>
 <script>
-const {tokens, cap, reach, firstKey, heads} = DATA;
+const {tokens, heads} = DATA;
 const $ = id => document.getElementById(id);
 let query = tokens.length - 1, key = query, held = false;
 
-function row(packed) {  // the query's row of a lower triangle; four letters hold three bytes
+function row({packed, most}) {  // the query's row of a lower triangle; four letters hold three bytes
   const start = query * (query + 1), skip = start % 3, from = (start - skip) / 3 * 4;
   const bytes = atob(packed.slice(from, from + 4 * (query + 2)));
   const byte = i => bytes.charCodeAt(skip + i);
-  return Array.from({length: query + 1}, (_, j) => (byte(2 * j) + 256 * byte(2 * j + 1)) / 65535);
+  return Array.from({length: query + 1}, (_, j) => (byte(2 * j) + 256 * byte(2 * j + 1)) / 65535 * most);
 }
 
 function draw() {
   const head = heads[$("head").selectedIndex], colour = $("colour").selectedIndex;
-  const [gates, attention, byPosition] = head.maps.map(row), counts = [];
-  const unseen = j => j > query || j < firstKey[query];
-  for (let j = query, sum = 0; j >= 0; j--) {
-    sum += gates[j];
-    counts[j] = unseen(j) ? 0 : query - j >= reach ? cap : Math.min(cap, sum);
-  }
+  const [gates, counts, attention, byPosition] = head.maps.map(row);
+  const unseen = j => j > query || j < head.firstKey[query];
   const values = [gates, counts, attention, byPosition][colour];
   const most = colour ? Math.max(...values) || 1 : 1;
   const rgb = ["42 157 111", "59 120 195", "224 102 43", "224 102 43"][colour];

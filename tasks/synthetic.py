@@ -9,7 +9,8 @@ from typing import Any
 
 from nanocope.cli.errors import require
 from nanocope.data.loader import Tokens, open_dataset
-from nanocope.tasks.task import Example, Task, TaskOptions
+from nanocope.tasks.task import Example, Task
+from nanocope.training.feeding import TaskOptions
 
 
 class FlipFlop(Task):

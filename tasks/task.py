@@ -3,7 +3,6 @@
 import hashlib
 import random
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,10 @@ import torch
 
 from nanocope.data.tokenization import Tokenizer, Words
 from nanocope.model import GPT
+from nanocope.training.feeding import TaskOptions
 from nanocope.training.runtime import Runtime
 
 Example = list[tuple[str, bool]]  # each word, and whether it is scored
-
-
-@dataclass(kw_only=True)
-class TaskOptions:
-    task: str = ""  # in place of text: flipflop, selective_copy, counting, word_count, recall, argument or needle
-    task_size: int = 64  # for each of those: tokens, letters, operations, sentences, assignments, arguments, tokens
-    task_ramp: int = 0  # training examples grow to their full size over this many steps
-    task_variables: int = 1  # counting: variables, 1 to 5
-    task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
 
 
 class Task(ABC):
@@ -89,16 +80,18 @@ class Task(ABC):
             record[f"sequence_error/{split}"] = result["sequence_error"]
         return record
 
-    @torch.no_grad()
     def report(self, model: GPT, record: dict[str, float], rt: Runtime) -> str:
         """A table of the errors in `record`, and the model's answers on one example."""
         lines = [f"{'split':10}{'error per token':>18}{'per sequence':>15}"]
         for split in self.splits:
             lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
+        return "\n".join([*lines, self.solved_example(model, rt)])
+
+    @torch.no_grad()
+    def solved_example(self, model: GPT, rt: Runtime) -> str:
         x, y = self.batch("id", 0, range(1))
         with rt.autocast():
             logits, _ = model.eval()(rt.to_device(x))
         guesses = logits[..., : len(self.words)].argmax(2).cpu().numpy()
-        for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y >= 0]):
-            lines.append(f"{name + ':':10}{' '.join(self.words[i] for i in ids)}")
-        return "\n".join(lines)
+        parts = {"example:": x[0], "expected:": y[y >= 0], "answered:": guesses[y >= 0]}
+        return "\n".join(f"{name:10}{' '.join(self.words[i] for i in ids)}" for name, ids in parts.items())
