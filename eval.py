@@ -193,9 +193,9 @@ def tables(runs: list[Run], results: list[Row]) -> str:
         cells.setdefault(title, {}).setdefault(line, {})[row["run"]] = text
 
     for _, data, labels in runs:
-        facts = {"step": labels["step"], "tokenizer": data.tokenizer.spec["name"], **labels["options"]}
-        for key, value in facts.items():
-            put("Run", key, labels, str(value).lower())
+        facts = {"run": labels["run"], "step": labels["step"], "tokenizer": data.tokenizer.spec["name"]}
+        for key, value in (facts | labels["options"]).items():
+            put("", key, labels, str(value))
     bins = [row | {"context": None} | part for row in results for part in row.get("by_position", [])]
     for title, size, cell in TABLES:
         for row in results + bins:
@@ -207,15 +207,13 @@ def tables(runs: list[Run], results: list[Row]) -> str:
             put("Error per sequence", split, row, f"{row[f'sequence_error/{split}']:.2f}%")
 
     names = [labels["run"] for _, _, labels in runs]
-    left = max(len(line) for lines in cells.values() for line in lines)
-    width = 2 + max(17, *map(len, names))
+    left, width = max(len(line) for lines in cells.values() for line in lines), 2 + max(17, *map(len, names))
     text = []
     for title, lines in cells.items():
-        heading = {"": {name: name for name in names}} if len(runs) > 1 or title == "Run" else {}
         text.append(f"\n{title}")
-        for line, by_run in (heading | lines).items():
+        for line, by_run in lines.items():
             text.append(f"  {line:{left}}" + "".join(by_run.get(name, "-").rjust(width) for name in names))
-    return "\n".join(text).lstrip()
+    return "\n".join(text).lstrip("\n")
 
 
 def main(argv: list[str]) -> list[Row]:

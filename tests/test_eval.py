@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import numpy as np
@@ -11,7 +12,7 @@ from support import TEXT, curve, flags, load, prepare
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from nanocope import eval
-from nanocope.analysis import contexts
+from nanocope.analysis import contexts, units
 from nanocope.cli.errors import UserError
 from nanocope.data import tokenization
 from nanocope.data.loader import Shard, Tokens, open_dataset
@@ -108,7 +109,7 @@ def test_targets_and_passages_fit_and_never_overlap():
 def test_the_probe_finds_a_model_that_copies_from_one_distance(subject):
     model, ids, _ = subject()
     size = model.config.vocab_size
-    model.read = lambda x: 9 * torch.eye(size)[x.roll(39, 1)]  # it predicts the token 40 before the target
+    model.forward = lambda x, **_: (9 * torch.eye(size)[x.roll(39, 1)], None)  # the token 40 before the target
     model.wte.weight.data = torch.eye(size)
     tokens = type("Tokens", (), {"read": lambda self, start, stop: ids[start:stop].copy()})()
     ends = contexts.choose_passages(len(ids), 41, 20)
@@ -119,7 +120,7 @@ def test_the_probe_finds_a_model_that_copies_from_one_distance(subject):
 
 def test_padding_is_left_out_of_the_loss_and_the_errors():
     model = random_model(vocab_size=1088, n_tokens=1025, tie_embeddings=False)
-    model.read = lambda x: torch.ones(*x.shape, 16)
+    model.forward = lambda x, **_: (torch.ones(*x.shape, 16), None)
     model.lm_head.weight.data = (torch.arange(1088)[:, None] >= 1025).float().expand(-1, 16)  # padding is likeliest
     x, y = np.zeros((2, 4), np.int64), np.array([[0, 0, -1, 0], [0, 7, 7, -1]])
     expected = {"loss": math.log(1025), "tokens": 6, "error": 100 / 3, "sequence_error": 50}
@@ -138,7 +139,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("pos, length", [("cope", 512), ("alibi", 3072)])
 def test_neither_all_logits_nor_all_pairs_exist_at_once(monkeypatch, pos, length):
-    monkeypatch.setattr(scoring, "CPU_LOGITS", 2**17)
+    monkeypatch.setattr(scoring, "chunk_rows", lambda *_: 2**17 // 2048)
     model, ids = random_model(vocab_size=2048, pos=pos), np.arange(length + 1)[None] % 2048
     with LargestTensor() as largest:
         loss = scoring.score(model, [(ids[:, :-1], ids[:, 1:])], CPU)["loss"]
@@ -151,7 +152,7 @@ def test_units_and_the_json_file(subject, tmp_path, capsys):
     text = TEXT[:2000].replace(" ", "猫")
     *_, measure = subject(prepare(tmp_path / "wide", text))
     measure(lengths="8,64", json=tmp_path / "r.json")
-    assert "per char token" in capsys.readouterr().out
+    assert re.search("tokenizer +char", capsys.readouterr().out)
     rows = json.loads((tmp_path / "r.json").read_text())
     assert [(row["length"], row["tokens"]) for row in rows] == [(8, 199), (64, 199)]
     for row in rows:
@@ -161,7 +162,8 @@ def test_units_and_the_json_file(subject, tmp_path, capsys):
 
 def test_an_end_of_text_counts_as_one_byte(tmp_path):
     np.array([0, 97, 256, 98, 256], "<u2").tofile(tmp_path / "val.bin")
-    assert eval.count_bytes(Tokens([Shard(tmp_path / "val.bin")], 257), 4, tokenization.named("byte")) == 4
+    tokens = Tokens([Shard(tmp_path / "val.bin")], 257)
+    assert units.bits_per_nat(tokens, [range(1, 5)], tokenization.named("byte")) == 1 / math.log(2)
 
 
 def test_trainings_validation_windows_are_spread_over_the_split(subject, dataset):
@@ -182,15 +184,16 @@ def test_gpt2_tokens_are_scored_without_their_vocabulary(subject, tmp_path, monk
         np.arange(300, 50000, 5000, dtype="<u2").tofile(tmp_path / f"bare/{split}.bin")
     (row,) = subject(tmp_path / "bare")[2]()
     assert (row["length"], row["bits_per_byte"]) == (9, None) and row["loss"] > 5
-    assert "No bits per byte: cannot download" in capsys.readouterr().out
+    assert "no bits per byte: cannot download" in capsys.readouterr().err
 
 
-def test_finished_rows_outlive_a_lack_of_memory(subject, tmp_path, monkeypatch):
-    read = GPT.read
-    monkeypatch.setattr(GPT, "read", lambda model, x: read(model, x) if x.size(1) < 50 else torch.empty(2**60))
-    with pytest.raises(UserError, match="out of memory.*r.json has the rows"):
+def test_finished_rows_outlive_a_lack_of_memory(subject, tmp_path, monkeypatch, capsys):
+    forward = GPT.forward
+    monkeypatch.setattr(GPT, "forward", lambda m, x, **k: forward(m, x, **k) if x.size(1) < 50 else torch.empty(2**60))
+    with pytest.raises(UserError, match="out of memory. Lower batch_tokens"):
         subject()[2](contexts="8,64", max_tokens=8, json=tmp_path / "r.json")
     assert [row["context"] for row in json.loads((tmp_path / "r.json").read_text())] == [8]
+    assert "context 8" in capsys.readouterr().out
 
 
 def test_the_largest_size_that_a_refusal_names_works(subject, tmp_path):
@@ -227,15 +230,15 @@ def test_each_part_of_a_mixture_has_its_rows_and_changed_data_is_said(fit, tmp_p
     out = fit(dataset=f"{a}:3,{b}:1", max_iters=1)
     rows = eval.main(flags(out_dir=out))
     assert [(row["part"], row["tokens"]) for row in rows] == [("a", 89), ("b", 29)]
-    assert eval.main(flags(out_dir=out, dataset=b))[0] | {"part": "b"} == rows[1]
-    assert "WARNING" not in capsys.readouterr().out
+    assert eval.main(flags(out_dir=out, dataset=b))[0]["loss"] == rows[1]["loss"]
+    assert not capsys.readouterr().err
     with pytest.raises(UserError, match="tokenizer"):
         eval.main(flags(out_dir=out, dataset=prepare(tmp_path / "chars")))
 
     shutil.rmtree(b)
     prepare(b, "newer " * 50, "byte")
     eval.main(flags(out_dir=out))
-    assert "is not the data that this model was trained with" in capsys.readouterr().out
+    assert f"is not the data that {out} was trained with" in capsys.readouterr().err
 
 
 def test_a_tasks_checkpoint_gives_the_logged_errors(fit):
@@ -255,5 +258,50 @@ def test_an_older_tasks_checkpoint_is_corrected_from_its_training_length(fit):
     del state["model_args"]["length_correction"]
     checkpoint.save(out / "ckpt.pt", state)
     for asked, length in (None, 13), (5, 5):
-        model, _ = eval.load(eval.EvalConfig(out_dir=out, length_correction=True, train_length=asked), CPU)
-        assert (model.config.length_correction, model.config.train_length) == (True, length)
+        (row,) = eval.main(flags(out_dir=out, length_correction=True, train_length=asked, examples=1))
+        assert (row["options"]["length_correction"], row["options"]["train_length"]) == (True, length)
+
+
+def test_several_runs_stand_side_by_side_with_their_steps_and_options(fit, tmp_path, capsys):
+    cope, rope = fit("cope", max_iters=2), fit("rope", pos="rope", max_iters=1, block_size=24)
+    asked = flags(contexts="8,40", lengths=12, max_tokens=24)
+    alone = eval.main([f"--out_dir={cope}", *asked]) + eval.main([f"--out_dir={rope}", "--rope_factor=2", *asked])
+    capsys.readouterr()
+    rows = eval.main([str(cope), str(rope), "--rope_factor=2", *asked, f"--json={tmp_path / 'both.json'}"])
+    assert rows == alone == json.loads((tmp_path / "both.json").read_text())
+    assert [(row["run"], row["step"]) for row in rows] == [(str(cope), 2)] * 3 + [(str(rope), 1)] * 3
+    assert rows[0]["options"]["length_correction"] is True and rows[3]["options"]["rope_factor"] == 2
+
+    out, err = capsys.readouterr()
+    lines = [line.split() for line in out.splitlines()]
+    for line in "step 2 1", "length_correction True -", "rope_factor - 2.0", "train_length 16 24":
+        assert line.split() in lines
+    assert ["context", "40", f"{rows[2]['loss']:.4f}", f"{rows[5]['loss']:.4f}"] in lines and not err
+
+    assert [row["length"] for row in eval.main([str(cope), str(rope / "best.pt"), "--max_tokens=48"])] == [16, 16]
+    with pytest.raises(UserError, match="rope_factor does nothing"):
+        eval.main([str(cope), str(cope / "best.pt"), "--rope_factor=2"])
+    with pytest.raises(UserError, match="name all runs as bare arguments"):
+        eval.main([f"--out_dir={cope}", str(rope)])
+
+
+def test_runs_on_other_tokens_are_not_compared_in_silence(fit, tmp_path, capsys):
+    chars, other = fit("chars", max_iters=0), fit("bytes", dataset=prepare(tmp_path / "b", TEXT, "byte"), max_iters=0)
+    eval.main([str(chars), str(other), "--max_tokens=32"])
+    assert "Only bits per byte compare" in capsys.readouterr().err
+
+
+def test_the_json_file_never_replaces_a_runs_own(fit):
+    out = fit(max_iters=1)
+    for name in "log.jsonl", "ckpt.pt", "best.pt":
+        before = (out / name).read_bytes()
+        with pytest.raises(UserError, match="a run's own file"):
+            eval.main(flags(out_dir=out, json=out / name))
+        assert (out / name).read_bytes() == before
+
+
+def test_an_edit_of_the_logits_is_what_is_scored(subject, monkeypatch):
+    model, _, measure = subject()
+    monkeypatch.setattr(GPT, "logits", lambda self, hidden: hidden.new_zeros(len(hidden), self.config.vocab_size))
+    for row in measure(lengths=8, contexts=8, max_tokens=16):
+        assert row["loss"] == pytest.approx(math.log(model.config.vocab_size))
