@@ -12,6 +12,7 @@ from nanocope.data.tokenization import Tokenizer, Words
 from nanocope.model import GPT
 from nanocope.training.feeding import TaskOptions
 from nanocope.training.runtime import Runtime
+from nanocope.training.scoring import score, share
 
 Example = list[tuple[str, bool]]  # each word, and whether it is scored
 
@@ -66,7 +67,6 @@ class Task(ABC):
 
     def validate(self, model: GPT, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
         """The loss on `count` examples like the training ones, and the errors in percent on each split."""
-        from nanocope.training.scoring import score, share
 
         def scores(split: str) -> dict[str, float]:
             fewer = self.thinning.get(split, 1)

@@ -11,7 +11,6 @@ from nanocope.data.loader import Tokens
 from nanocope.data.mixture import Mixture
 from nanocope.kernels.loss import chunk_rows
 from nanocope.model import GPT
-from nanocope.tasks.synthetic import Task
 from nanocope.training.runtime import Runtime
 
 Batch = tuple[np.ndarray, np.ndarray]  # inputs and targets (B, T); a target of -1 is not scored
@@ -67,30 +66,9 @@ def window_loss(model: GPT, tokens: Tokens, count: int, batch_size: int, rt: Run
     return score(model, ((row[:, :-1], row[:, 1:]) for row in rows), rt)["loss"]
 
 
-def validate(model: GPT, data: Mixture | Task, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
-    """What training logs: the loss on up to `count` fixed windows or examples, and a task's errors."""
-    if isinstance(data, Mixture):
-        losses = [window_loss(model, part.dataset.val, count, batch_size, rt) for part in data.parts]
-        weighted = {"val_loss": sum(data.share(part) * loss for part, loss in zip(data.parts, losses, strict=True))}
-        by_part = {f"val_loss/{part.name}": loss for part, loss in zip(data.parts, losses, strict=True)}
-        return weighted | by_part if len(data.parts) > 1 else weighted
-    record: dict[str, float] = {}
-    for split in "val", *data.splits:
-        result = score(model, (data.batch(split, 0, part) for part in share(count, batch_size, rt)), rt)
-        errors = {f"{key}/{split}": result[key] for key in ("error", "sequence_error")}
-        record |= {"val_loss": result["loss"]} if split == "val" else errors
-    return record
-
-
-def task_report(model: GPT, task: Task, record: dict[str, float], rt: Runtime) -> str:
-    """A table of the errors, and the model's answers on one example."""
-    lines = [f"{'split':10}{'error per token':>18}{'per sequence':>15}"]
-    for split in task.splits:
-        lines.append(f"{split:10}{record[f'error/{split}']:17.2f}%{record[f'sequence_error/{split}']:14.2f}%")
-    x, y = task.batch("id", 0, range(1))
-    with torch.no_grad(), rt.autocast():
-        logits = model.eval()(rt.to_device(x))[0][0, :, : model.config.n_tokens]
-    guesses = logits.argmax(1).cpu().numpy()
-    for name, ids in ("example", x[0]), ("expected", y[y >= 0]), ("answered", guesses[y[0] >= 0]):
-        lines.append(f"{name + ':':10}{task.tokenizer.decode(ids).decode()}")
-    return "\n".join(lines)
+def validate(model: GPT, data: Mixture, count: int, batch_size: int, rt: Runtime) -> dict[str, float]:
+    """What training logs: the loss on up to `count` fixed windows of each part."""
+    losses = [window_loss(model, part.dataset.val, count, batch_size, rt) for part in data.parts]
+    weighted = {"val_loss": sum(data.share(part) * loss for part, loss in zip(data.parts, losses, strict=True))}
+    by_part = {f"val_loss/{part.name}": loss for part, loss in zip(data.parts, losses, strict=True)}
+    return weighted | by_part if len(data.parts) > 1 else weighted
