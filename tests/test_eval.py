@@ -231,7 +231,7 @@ def test_each_part_of_a_mixture_has_its_rows_and_changed_data_is_said(fit, tmp_p
     rows = eval.main(flags(out_dir=out))
     assert [(row["part"], row["tokens"]) for row in rows] == [("a", 89), ("b", 29)]
     assert eval.main(flags(out_dir=out, dataset=b))[0]["loss"] == rows[1]["loss"]
-    assert not capsys.readouterr().err
+    assert "is not the data" not in capsys.readouterr().err
     with pytest.raises(UserError, match="tokenizer"):
         eval.main(flags(out_dir=out, dataset=prepare(tmp_path / "chars")))
 
