@@ -106,6 +106,7 @@ def test_a_tilde_is_the_home_folder_in_paths_alone(monkeypatch, tmp_path):
     assert (cfg.out_dir, cfg.init_from, cfg.wandb_run_name) == (f"{tmp_path}/x", f"{tmp_path}/y.pt", "~/z")
 
 
+@pytest.mark.heavy
 def test_a_mistake_is_one_line_from_any_folder(tmp_path):
     output = python(ROOT / "train.py", "config/demo.py", "--n_head=3", cwd=tmp_path, code=1)
     assert output == "error: n_embd=128 must be a multiple of n_head=3\n"

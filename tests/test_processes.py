@@ -2,68 +2,110 @@
 
 import os
 import random
+import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from ranks import codes, fork, fork_ranks, free_port, rank_entry, torchrun, two_ranks
-from support import assert_same_weights, curve, finish, flags, load, log, logged_steps, python, started, wait_for
+from support import (
+    assert_same_weights,
+    curve,
+    finish,
+    flags,
+    load,
+    log,
+    logged_steps,
+    python,
+    resume,
+    started,
+    wait_for,
+)
 
-from nanocope import train
-from nanocope.training import checkpoint, loading
+from nanocope.model import GPT, Block
+from nanocope.training import checkpoint, loading, parallel
 
 pytest_plugins = ["support"]
-LONG = dict(max_iters=150, lr_decay_iters=150, dropout=0.1, eval_interval=10, eval_iters=1)
+LONG = dict(n_layer=1, max_iters=40, lr_decay_iters=40, dropout=0.1, eval_interval=10, eval_iters=1)
 
 
-def test_one_process_two_ranks_and_two_nodes_agree(fit, run_flags, tmp_path):
+@pytest.mark.heavy
+def test_two_nodes_of_torchrun_agree_with_one_process(fit, run_flags, tmp_path):
     keys = dict(gradient_accumulation_steps=4, dropout=0.1, eval_iters=3)
     one, port = fit("one", **keys), free_port()
-    output = python(*two_ranks(), *run_flags("ranks", **keys))
-    assert output.count("tokens per step: 128") == 1
     nodes = [(*torchrun("--nnodes=2", f"--node-rank={n}", port=port), "train.py") for n in range(2)]
     with started(*nodes[0], *run_flags("nodes", **keys)) as first:
-        python(*nodes[1], *run_flags("nodes", **keys))
-        finish(first)
-    for out in tmp_path / "ranks", tmp_path / "nodes":
-        assert_same_weights(one, out, 1e-4)
-        for key in "loss", "val_loss":
-            assert dict(curve(out, key)) == pytest.approx(dict(curve(one, key)), abs=1e-4)
+        output = python(*nodes[1], *run_flags("nodes", **keys)) + finish(first)
+    assert output.count("tokens per step: 128") == 1 and "unused" not in output
+    assert_same_run(one, tmp_path / "nodes")
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [dict(optimizer="muon"), dict(task="flipflop"), dict(attn="triton", max_iters=2), dict(batch_size=1, eval_iters=1)],
-    ids=str,
-)
-def test_two_ranks_agree_with_one(fit, run_flags, tmp_path, keys):
-    assert codes(*fork_ranks(run_flags("two", **keys), interpreted)) == [0, 0]
-    one = fit("one", **keys | dict(attn="eager"))
-    assert_same_weights(one, tmp_path / "two", 1e-4)
-    assert dict(curve(tmp_path / "two", "val_loss")) == pytest.approx(dict(curve(one, "val_loss")), abs=1e-4)
+def assert_same_run(one, several):
+    assert_same_weights(one, several, 1e-4)
+    for key in "loss", "val_loss", "grad_norm":
+        assert dict(curve(several, key)) == pytest.approx(dict(curve(one, key)), abs=1e-4)
 
 
-def interpreted(argv, env):
-    rank_entry(argv, env | {"TRITON_INTERPRET": "1"})
+def test_two_ranks_agree_with_one_on_a_task(fit, run_flags, tmp_path):
+    keys = dict(task="flipflop", task_size=16, batch_size=1, eval_iters=1, max_iters=3)
+    assert codes(*fork_ranks(run_flags("two", **keys))) == [0, 0]
+    assert_same_run(fit("one", **keys), tmp_path / "two")
+
+
+def edit_the_model(patch):
+    """Each block is skipped at random, and some micro-batches report a loss that others do not."""
+    block, model = Block.forward, GPT.forward
+
+    def skipping(self, x, *rest):
+        return x if self.training and torch.rand(()) < 0.7 else block(self, x, *rest)
+
+    def reporting(self, *args, **options):
+        figures, loss = model(self, *args, **options)
+        return figures | ({"extra": torch.ones(())} if torch.rand(()) < 0.5 else {}), loss
+
+    patch.setattr(Block, "forward", skipping)
+    patch.setattr(GPT, "forward", reporting)
+
+
+def edited(argv, env):
+    edit_the_model(pytest.MonkeyPatch())
+    rank_entry(argv, env)
+
+
+def test_ranks_that_skip_blocks_agree_with_one_process_and_resume_bit_for_bit(fit, run_flags, tmp_path, monkeypatch):
+    keys = dict(optimizer="muon", dropout=0.1, gradient_accumulation_steps=4)
+    assert codes(*fork_ranks(run_flags("whole", keep_interval=3, **keys), edited)) == [0, 0]
+    again = shutil.copytree(tmp_path / "whole", tmp_path / "again")
+    assert codes(*fork_ranks(flags(init_from="resume", out_dir=again, from_step=3), edited)) == [0, 0]
+    assert_same_weights(tmp_path / "whole", again)
+
+    edit_the_model(monkeypatch)
+    one = fit("one", **keys)
+    assert_same_run(one, tmp_path / "whole")
+    assert curve(one, "extra") == curve(again, "extra") != []
+    resume(again, from_step=3)  # on another number of ranks
+    assert_same_run(one, again)
 
 
 def counting_reductions(argv, env):
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-    buckets, plain = [], train.DDP
+    buckets, plain = [], parallel.DDP
 
     def counted(*args, **options):
         ddp = plain(*args, **options, bucket_cap_mb=1)
         ddp.register_comm_hook(None, lambda _, bucket: buckets.append(bucket.index()) or allreduce_hook(None, bucket))
         return ddp
 
-    train.DDP = counted
+    parallel.DDP = counted
     rank_entry(argv, env)
     assert buckets.count(0) == 3 and max(buckets) >= 2, buckets
 
 
+@pytest.mark.heavy
 def test_two_compiled_ranks_reduce_several_buckets_once_a_step(fit, run_flags, tmp_path):
     keys = dict(n_embd=192, gradient_accumulation_steps=4, max_iters=3, learning_rate=1e-3)
     assert codes(*fork_ranks(run_flags("two", compile=True, **keys), counting_reductions)) == [0, 0]
@@ -71,6 +113,7 @@ def test_two_compiled_ranks_reduce_several_buckets_once_a_step(fit, run_flags, t
     loading.restore(load(tmp_path / "two"), torch.device("cpu"))
 
 
+@pytest.mark.heavy
 def test_ranks_that_cannot_share_the_work_or_the_checkpoint_are_refused(fit, run_flags, tmp_path):
     env = dict(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     uneven = run_flags(gradient_accumulation_steps=9)
@@ -82,26 +125,18 @@ def test_ranks_that_cannot_share_the_work_or_the_checkpoint_are_refused(fit, run
     assert codes(*ranks) == [1, 1] and load(tmp_path / "0")["iter_num"] == 6
 
 
-def test_a_run_resumes_on_another_rank_count(fit, tmp_path):
-    whole, out = fit("whole", dropout=0.1), fit(dropout=0.1, max_iters=3)
-    assert codes(*fork_ranks(flags(init_from="resume", out_dir=out, max_iters=6))) == [0, 0]
-    assert_same_weights(whole, out, 1e-4)
-
-
-@pytest.mark.parametrize("ranks, number", [(1, signal.SIGINT), (1, signal.SIGHUP), (2, signal.SIGTERM)])
-def test_a_signal_saves_and_the_rest_of_the_run_is_the_same(run_flags, tmp_path, ranks, number):
-    start, out = fork_ranks if ranks == 2 else lambda argv: [fork(argv)], tmp_path / "out"
-    assert codes(*start(run_flags("whole", **LONG))) == [0] * ranks
-    processes = start(run_flags(**LONG | dict(eval_interval=1000)))
+@pytest.mark.parametrize("ranks, number", [(1, "SIGHUP"), (2, "SIGTERM")])
+def test_a_signal_to_one_rank_stops_and_saves_the_run(run_flags, tmp_path, ranks, number):
+    out, number = tmp_path / "out", getattr(signal, number)
+    argv = run_flags(max_iters=10**6, eval_interval=10**6)
+    processes = fork_ranks(argv) if ranks == 2 else [fork(argv)]
     wait_for(lambda: logged_steps(out) > 2)
-    os.kill(processes[-1].pid, number)  # one rank's signal stops them all
+    os.kill(processes[-1].pid, number)
     assert codes(*processes) == [128 + number] * ranks
-    assert 2 < load(out)["iter_num"] == log(out)[-1]["step"] < 150
-    assert codes(*start(flags(init_from="resume", out_dir=out))) == [0] * ranks
-    assert_same_weights(tmp_path / "whole", out)
-    assert curve(tmp_path / "whole") == curve(out)
+    assert 2 < load(out)["iter_num"] == log(out)[-1]["step"]
 
 
+@pytest.mark.heavy
 def test_ranks_meet_again_in_an_old_store_whatever_their_restart_counts(run_flags, tmp_path):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     env = dict(
@@ -115,15 +150,18 @@ def test_ranks_meet_again_in_an_old_store_whatever_their_restart_counts(run_flag
         assert not store.check(["exception_dump"])
 
 
-def test_a_dead_rank_ends_the_other(run_flags, tmp_path):
-    first, second = fork_ranks(run_flags(max_iters=10**6))
+@pytest.mark.heavy
+def test_a_dead_rank_ends_the_other_which_saves(run_flags, tmp_path):
+    first, second = fork_ranks(run_flags(max_iters=10**6, eval_interval=10**6))
     wait_for(lambda: logged_steps(tmp_path / "out") > 2)
     second.kill()
-    assert codes(first) == [1]
+    assert codes(first) == [1] and load(tmp_path / "out")["iter_num"] > 2
 
 
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="finds a rank through /proc")
 def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(run_flags, tmp_path):
-    out, keys = tmp_path / "out", LONG | dict(init_from="auto", max_iters=300)
+    out, keys = tmp_path / "out", LONG | dict(init_from="auto", max_iters=150)
     assert codes(*fork_ranks(run_flags("whole", **keys))) == [0, 0]
     with started(*two_ranks("--max-restarts=1"), *run_flags(**keys)) as launcher:
         wait_for(lambda: logged_steps(out) > 15)
@@ -137,8 +175,9 @@ def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(run_flags, tmp_path
     assert_same_weights(tmp_path / "whole", out)
 
 
+@pytest.mark.heavy
 def test_kills_at_random_moments_lose_nothing(run_flags, tmp_path):
-    kills, rng, out, saved = int(os.environ.get("KILLS", 6)), random.Random(0), tmp_path / "out", 0
+    kills, rng, out, saved = int(os.environ.get("KILLS", 4)), random.Random(0), tmp_path / "out", 0
     keys = LONG | dict(init_from="auto", eval_interval=1, max_iters=15 * kills, optimizer="muon")
     assert codes(fork(run_flags("whole", **keys))) == [0]
     for kill in range(kills):

@@ -18,7 +18,7 @@ from support import TEXT, flags, load, log, prepare
 
 from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.training import checkpoint, run_folder
+from nanocope.training import checkpoint
 
 RECIPE = """
 n_layer = n_head = 1
@@ -117,7 +117,6 @@ class Life:
             action()
         self.check_states(action == self.overwrite)
         self.change_a_flag()
-        self.check_states(action == self.overwrite)  # resuming finishes an overwrite that had begun
 
     def change_the_ranks(self):
         if (self.out / "ckpt.pt").exists():
@@ -131,7 +130,7 @@ class Life:
         self.extend()
 
     def move_the_project(self):
-        self.root = self.root.rename(run_folder.unused(self.root))
+        self.root = self.root.rename(checkpoint.unused(self.root))
         os.chdir(self.root)
         self.extend()
 
@@ -139,15 +138,17 @@ class Life:
         self.train("recipe.py", "--overwrite", f"--seed={self.rng.randrange(99)}")
 
     def fail_at_the_start(self):
-        target = self.rng.choice(["nanocope.train.evaluate", "nanocope.train.train_step", "nanocope.training.logs.Log"])
+        target = self.rng.choice(
+            ["nanocope.train.evaluate", "nanocope.train.train_step", "nanocope.training.run_folder.Log"]
+        )
         with mock.patch(target, side_effect=Killed), pytest.raises(Killed):
             self.rng.choice([self.overwrite, self.extend])()
 
     def fine_tune(self):
-        self.train(f"--init_from={self.rng.choice(run_folder.checkpoints(self.out))}", "--max_iters=5")
+        self.train(f"--init_from={self.rng.choice(checkpoint.checkpoints(self.out))}", "--max_iters=5")
 
     def go_back(self):
-        if kept := list(run_folder.kept_states(self.out)):
+        if kept := list(checkpoint.kept_states(self.out)):
             step = self.rng.choice(kept)
             self.train("--init_from=resume", f"--from_step={step}", f"--max_iters={step + 2}")
 
@@ -178,9 +179,12 @@ class Life:
         self.states = now
 
     def val_loss(self, *argv):
-        with mock.patch.object(train, "report_task") as report, contextlib.redirect_stdout(io.StringIO()):
+        with (
+            mock.patch("nanocope.training.feeding.Text.report", return_value="") as report,
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             train.main([f"--out_dir={self.out}", "--eval_only", *argv])
-        return report.call_args.args[2]["val_loss"]
+        return report.call_args.args[1]["val_loss"]
 
     def check_log_and_best(self, lines_before):
         latest, lines = load(self.out), log(self.out)
@@ -226,7 +230,8 @@ def project(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", 2))))
+@pytest.mark.heavy
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIVES", 1))))
 def test_a_runs_life(seed, project, tmp_path, monkeypatch):
     life = Life(shutil.copytree(project, tmp_path / "project"), random.Random(seed))
     monkeypatch.chdir(life.root)

@@ -120,7 +120,7 @@ class Runtime:
     def seed(self, key: str) -> None:
         """Every generator that a model might draw from."""
         seed = stable_hash(key)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed takes a millisecond over devices not in use
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would spend time on devices not in use
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
         random.seed(seed)
