@@ -23,14 +23,18 @@ from nanocope.configurator import PathText, configure
 from nanocope.model import GPT, ModelOptions
 from nanocope.training.feeding import Data, TaskOptions, open_training_data
 from nanocope.training.gates import gate_figures
-from nanocope.training.logs import announce, memory_advice
+from nanocope.training.logs import announce
 from nanocope.training.muon import Muon
 from nanocope.training.run_folder import recording
 from nanocope.training.runtime import DeviceOptions, Runtime, if_compiling_fails, if_out_of_memory, stop_signals
-from nanocope.training.start import Start, resolve
-from nanocope.training.state import RunState, build_model
+from nanocope.training.start import resolve
+from nanocope.training.state import RunState, Start, build_model
 
 DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
+OUT_OF_MEMORY = (
+    "out of memory. Halve batch_size and double gradient_accumulation_steps, which makes the same updates.\n"
+    "If that is not enough, pass --recompute, or lower block_size (for a task, task_size), npos, n_layer or n_embd"
+)
 
 
 @dataclass(kw_only=True)
@@ -85,6 +89,8 @@ class TrainConfig(DeviceOptions, TaskOptions, ModelOptions):
         checks.at_least(self, 1, "eval_interval", "eval_iters", "log_interval")
         checks.at_least(self, 0, "max_iters", "warmup_iters", "lr_decay_iters", "keep_interval")
         checks.at_least(self, 0, "learning_rate", "min_lr", "weight_decay", "grad_clip", "task_ramp", "task_pass")
+        checks.at_most(self, 2**16, "batch_size", "gradient_accumulation_steps")
+        checks.at_most(self, 2**20, "task_size")
         checks.below_one(self, "beta1", "beta2", "flat_fraction")
 
 
@@ -225,11 +231,13 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
     # The data, the model and its optimizers, new or from a checkpoint
     data = open_training_data(cfg, start.saved)
     rt.seed(str(cfg.seed))
-    model = build_model(cfg, data, start).to(rt.device)
+    model = build_model(cfg, data, start, rt)
     optimizers = make_optimizers(model, cfg)
     state = RunState(model, optimizers, rt.scaler(), asdict(cfg), data.tokenizer.spec, data.fingerprint())
-    if start.resumed_from:
-        state.resume(start)
+    if start.saved:
+        from nanocope.training import resuming
+
+        resuming.take_state(state, start)
     split = None
     if rt.world > 1 or cfg.sequence_parallel > 1:
         from nanocope.training import ranks
@@ -254,8 +262,10 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
             if cfg.max_iters == 0:
                 recorder.save()
 
+        # The loop. A signal ends it after the step at hand.
         with stop_signals() as signals:
-            while state.step < cfg.max_iters:
+            stop = False
+            while state.step < cfg.max_iters and not stop:
                 batches = micro_batches(data, split, state, cfg, rt)
                 figures, stop = train_step(wrapped, batches, state, cfg, rt, signals)
                 is_last = state.step == cfg.max_iters
@@ -266,12 +276,12 @@ def train(cfg: TrainConfig, start: Start, rt: Runtime) -> None:
                 recorder.log(figures if is_logged else {}, evaluation)
                 if is_evaluated or state.is_kept or stop:
                     recorder.save()
-                if stop and not is_last:
-                    way_on = f"--init_from=resume --out_dir={quote(cfg.out_dir)}"
-                    rt.say(f"Stopped and saved at step {state.step}. Continue with {way_on}")
-                    rt.barrier()  # torchrun kills every rank once one has failed, so wait for the save
-                    raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
-            rt.barrier()
+
+    rt.gather(None)  # torchrun kills every rank once one has failed, so all wait for the save
+    if state.step < cfg.max_iters:
+        way_on = f"--init_from=resume --out_dir={quote(state.config['out_dir'])}"
+        rt.say(f"Stopped and saved at step {state.step}. Continue with {way_on}")
+        raise SystemExit(128 + (signals[0] if signals else signal.SIGTERM))
     rt.say(data.report(model, evaluation, rt))
 
 
@@ -279,7 +289,7 @@ def main(argv: list[str]) -> None:
     start = resolve(TrainConfig, argv)
     cfg = configure(TrainConfig, [], start.options)
     rt = Runtime(cfg)
-    with rt.joined(cfg.backend), if_compiling_fails(), if_out_of_memory(memory_advice(start.options)):
+    with rt.joined(cfg.backend), if_compiling_fails(), if_out_of_memory(OUT_OF_MEMORY):
         train(cfg, start, rt)
 
 

@@ -15,6 +15,12 @@ def at_least(options: object, least: int, *names: str) -> None:
         require(value is None or value >= least, f"{name} must be at least {least}, not {value}")
 
 
+def at_most(options: object, most: int, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        require(value is None or value <= most, f"{name} must be at most {most:,}, not {value}")
+
+
 def below_one(options: object, *names: str) -> None:
     for name in names:
         value = getattr(options, name)

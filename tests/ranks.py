@@ -6,6 +6,7 @@ import signal
 import socket
 
 import torch
+from support import LOOPBACK
 
 from nanocope import train
 
@@ -20,7 +21,9 @@ def torchrun(*options, port=None):
 
 
 def two_ranks(*options):
-    return *torchrun("--nproc_per_node=2", *options), "train.py"
+    """As the docs start them. macOS needs the address, since its own name may not resolve."""
+    on_this_machine = "--standalone", "--local-addr=127.0.0.1"
+    return "-m", "torch.distributed.run", *on_this_machine, "--nproc_per_node=2", *options, "train.py"
 
 
 def rank_entry(argv, env):
@@ -40,7 +43,8 @@ def fork(argv, env=None, target=rank_entry):
 
 
 def fork_ranks(argv, target=rank_entry, world=2):
-    env = dict(WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), GLOO_SOCKET_IFNAME="lo")
+    env = dict(WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    env["GLOO_SOCKET_IFNAME"] = LOOPBACK
     return [fork(argv, env | dict(RANK=str(rank), LOCAL_RANK=str(rank)), target) for rank in range(world)]
 
 

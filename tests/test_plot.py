@@ -292,7 +292,7 @@ def test_the_page_in_a_browser(text_run, tmp_path):
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
 
-    model = loading.restore(checkpoint.load(text_run / "ckpt.pt"), torch.device("cpu"), window=12, cope_reach=8)
+    model = loading.restore(loading.read(text_run / "ckpt.pt"), torch.device("cpu"), window=12, cope_reach=8)
     (head,) = counts.heads(model, list(AWKWARD.encode()), [1], [1])
     assert seen["tokens"] == tokens and seen["held"] == seen["rows"][20]
     shown = [[float(count or 0) for count in row] for row in seen["rows"]]

@@ -189,8 +189,8 @@ def test_kills_at_random_moments_lose_nothing(run_flags, tmp_path):
             wait_for((out / "ckpt.pt.partial").exists)
         process.kill()
         assert codes(process) == [-signal.SIGKILL]
-        assert checkpoint.load(out / "best.pt")["iter_num"] > 0
-        assert checkpoint.load(out / "ckpt.pt")["iter_num"] >= saved
+        assert loading.read(out / "best.pt")["iter_num"] > 0
+        assert loading.read(out / "ckpt.pt")["iter_num"] >= saved
         saved = load(out)["iter_num"]
     assert codes(fork(run_flags(**keys))) == [0]
     assert_same_weights(tmp_path / "whole", out)

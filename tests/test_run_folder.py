@@ -17,7 +17,7 @@ from support import ROOT, TEXT, assert_same_weights, curve, load, log, prepare, 
 from nanocope import train
 from nanocope.cli import checks, errors
 from nanocope.cli.errors import UserError
-from nanocope.training import checkpoint, loading, run_folder
+from nanocope.training import checkpoint, loading, run_folder, used_folder
 
 pytest_plugins = ["support"]
 
@@ -77,21 +77,37 @@ def test_a_log_that_is_no_runs_is_not_replaced(fit, tmp_path):
     assert [line["step"] for line in log(fit(max_iters=1))] == [0, 1]
 
 
-def test_an_overwritten_run_is_deleted_only_when_the_new_one_is_complete(fit, monkeypatch, capsys):
+def follow_advice(screen, *argv):
+    advice = re.findall(r"with (--init_from=resume .*)", screen.readouterr().out)
+    for command in advice:
+        train.main([*shlex.split(command), *argv])
+    return len(advice)
+
+
+def test_an_overwrite_that_is_stopped_early_puts_the_old_run_back(fit, monkeypatch, capsys):
     out = fit("my run", max_iters=2, keep_interval=1)
     before = files(out)
     with monkeypatch.context() as patch, pytest.raises(UserError, match="out of memory"):
         before_step(patch, 1, Mock(side_effect=MemoryError))
         fit("my run", overwrite=True)
-    assert files(out) == before and not list(out.glob("replaced*"))
+    assert files(out) == before and not any(path.is_dir() for path in out.iterdir())
 
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        before_step(patch, 1, lambda: signal.raise_signal(signal.SIGINT))
+        fit("my run", overwrite=True)
+    assert follow_advice(capsys, "--max_iters=3") == 1 and len(curve(out / "stopped-2")) == 3
+    assert files(out) == before
+
+
+def test_an_overwritten_run_is_deleted_only_when_the_new_one_is_complete(fit, monkeypatch, capsys):
+    out = fit("my run", max_iters=1, keep_interval=1)
+    before = files(out)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        before_step(patch, 3, lambda: signal.raise_signal(signal.SIGINT))
+        before_step(patch, 2, lambda: signal.raise_signal(signal.SIGINT))
         fit("my run", overwrite=True, eval_interval=1)
-    assert files(out / "replaced-2") == before and load(out)["iter_num"] == 3
-    for advice in re.findall(r"with (--init_from=resume .*)", capsys.readouterr().out):
-        train.main([*shlex.split(advice), "--max_iters=4"])
-    assert load(out)["iter_num"] == load(out / "replaced-2")["iter_num"] == 4
+    assert files(out / "replaced-2") == before and load(out)["iter_num"] == 2
+    assert follow_advice(capsys, "--max_iters=3") == 2
+    assert load(out)["iter_num"] == load(out / "replaced-2")["iter_num"] == 3
 
     fit("my run", overwrite=True, max_iters=1)
     assert files(out).keys() == {"ckpt.pt", "best.pt", "log.jsonl"} and len(log(out)) == 2
@@ -111,7 +127,7 @@ def test_no_open_or_mapped_file_is_moved_which_windows_forbids(fit, monkeypatch)
 
         return strict_move
 
-    monkeypatch.setattr(checkpoint, "os", SimpleNamespace(**vars(checkpoint.os) | {"name": "nt"}))
+    monkeypatch.setattr(loading, "os", SimpleNamespace(**vars(loading.os) | {"name": "nt"}))
     for name in "replace", "rename":
         monkeypatch.setattr(Path, name, strict(getattr(Path, name)))
     out = fit(max_iters=2, keep_interval=1)
@@ -281,7 +297,7 @@ def test_format_version_1_opens_and_continues(tmp_path, capsys):
 def test_no_command_may_write_over_a_runs_file(fit, tmp_path):
     out = fit(max_iters=1, keep_interval=1)
     (tmp_path / "link.json").symlink_to(out / "log.jsonl")
-    for path in *run_folder.run_files(out), tmp_path / "link.json":
+    for path in *used_folder.run_files(out), tmp_path / "link.json":
         with pytest.raises(UserError, match="a run's own file"):
             checks.output_file(SimpleNamespace(json=str(path)), "json")
     for path in out / "scores.json", tmp_path / "log.jsonl":

@@ -206,7 +206,7 @@ class Life:
 
         self.val_loss("--init_from=resume")  # it opens
         if losses:
-            config = checkpoint.load(self.out / "ckpt.pt")["config"]
+            config = loading.read(self.out / "ckpt.pt")["config"]
             same = flags(**{key: config[key] for key in ("dataset", "block_size", "batch_size", "eval_iters")})
             best = self.val_loss(f"--init_from={self.out / 'best.pt'}", *same)
             assert best <= min(losses) + 1e-5 and best == pytest.approx(latest["best_val_loss"], abs=1e-5)

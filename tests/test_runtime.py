@@ -1,26 +1,20 @@
 """Choosing a GPU, with the card and the build of torch faked."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from nanocope.cli.errors import UserError
 from nanocope.training.runtime import DeviceOptions, Runtime
 
-CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
-
 
 @pytest.fixture
 def card(monkeypatch):
-    def card(capability, targets=CUDA_13, driver_works=True):
+    def card(capability, failure=None):
         chosen = []
-        fakes = dict(
-            is_available=lambda: driver_works,
-            device_count=lambda: 2,
-            set_device=chosen.append,
-            get_device_capability=lambda _: capability,
-            get_device_name=lambda _: "Card",
-            get_arch_list=lambda: targets,
-        )
+        monkeypatch.setattr(torch, "ones", Mock(side_effect=failure))
+        fakes = dict(device_count=lambda: 2, set_device=chosen.append, get_device_capability=lambda _: capability)
         for name, fake in fakes.items():
             monkeypatch.setattr(torch.cuda, name, fake)
         return chosen
@@ -36,26 +30,24 @@ def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dty
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", "1")
     rt = Runtime(DeviceOptions())
-    assert (rt.dtype, chosen) == (dtype, [torch.device("cuda:1")])
+    assert (rt.dtype, rt.device, chosen) == (dtype, torch.device("cuda:1"), [1])
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     assert not rt.should_compile
 
 
-@pytest.mark.parametrize("device", ["auto", "cuda"])
-def test_an_old_driver_stops_a_run_and_does_not_send_it_to_the_cpu(card, device):
-    card((9, 0), driver_works=False)
-    with pytest.raises(UserError, match="(?s)driver.*--device=cpu.*whl/cu126"):
+@pytest.mark.parametrize(
+    "device, failure, advice",
+    [
+        ("auto", "The NVIDIA driver on your system is too old", "too old\n.*--device=cpu.*whl/cu126$"),
+        ("cuda", "CUDA error: no kernel image is available\nand much more", "available\n.*upgrade torch"),
+        ("cuda:1", "CUDA error: out of memory", "cuda:1 has no memory left"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_stops_a_run_and_does_not_send_it_to_the_cpu(card, device, failure, advice):
+    card((9, 0), RuntimeError(failure))
+    with pytest.raises(UserError, match=advice):
         Runtime(DeviceOptions(device=device))
     assert Runtime(DeviceOptions(device="cpu")).device.type == "cpu"
-
-
-@pytest.mark.parametrize("capability, remedy", [((7, 0), "whl/cu126"), ((13, 0), "--upgrade torch")])
-def test_a_card_that_torch_has_no_code_for_is_named(card, capability, remedy):
-    card(capability)
-    with pytest.raises(UserError, match=f"(?s)no code for Card.*{remedy}"):
-        Runtime(DeviceOptions())
-    card(capability, ["sm_60", "compute_60"])  # the driver compiles PTX for any later card
-    assert Runtime(DeviceOptions()).cuda
 
 
 def test_a_torch_for_cpus_beside_an_nvidia_card_names_the_wheel(monkeypatch, capsys):

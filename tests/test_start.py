@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 import torch
-from support import assert_same_weights, curve, flags, load, resume
+from support import ROOT, assert_same_weights, curve, flags, load, resume
 
-from nanocope import train
+from nanocope import cope, sample, train
 from nanocope.cli.errors import UserError
 from nanocope.data.mixture import Mixture
 from nanocope.training import loading
@@ -26,7 +26,6 @@ def test_arguments_beat_the_checkpoint_but_for_its_shape(fit, tmp_path):
     expected = dict(beta1=0.5, beta2=0.6, grad_clip=0.7, window=4, mlp="gelu", optimizer="adamw")
     assert resumed.options.items() >= expected.items()
     assert "The checkpoint's mlp=gelu stands, not the recipe's swiglu." in resumed.notes
-    assert "beta2 from 0.5 to 0.6, grad_clip from 0.5 to 0.7, window from None to 4" in resumed.notes[-1]
     for key, value in dict(n_head=1, npos=4, pos="rope", mlp="relu2", optimizer="muon", block_size=8).items():
         with pytest.raises(UserError, match=f"{key}={value} contradicts"):
             resume(out, **{key: value})
@@ -38,11 +37,49 @@ def test_arguments_beat_the_checkpoint_but_for_its_shape(fit, tmp_path):
         start(*flags(init_from=out / "best.pt", out_dir=tmp_path / "new", n_head=1))
 
 
-def test_a_resumed_optimizer_follows_the_flags(fit):
+def test_a_resumed_optimizer_follows_the_flags(fit, capsys):
     a, b = fit("a", max_iters=2), fit("b", max_iters=2)
     resume(a, max_iters=4)
     resume(b, max_iters=4, beta1=0.1)
     assert curve(a)[:3] == curve(b)[:3] and curve(a)[3] != curve(b)[3]
+    assert "Changed since the checkpoint: beta1 from 0.9 to 0.1, max_iters from 2 to 4." in capsys.readouterr().out
+
+
+def test_an_optimizers_state_is_not_given_to_other_parameters(fit, tmp_path, monkeypatch):
+    out, groups = fit(max_iters=1), train.parameter_groups
+    monkeypatch.setattr(train, "parameter_groups", lambda *args: groups(*args)[::-1])
+    with pytest.raises(UserError, match="groups the parameters in another way") as error:
+        resume(out, max_iters=2)
+    train.main(advice(error))
+    assert load(tmp_path / "out-2")["iter_num"] == 1
+
+
+def squared(logits):
+    return torch.sigmoid(logits) ** 2
+
+
+def without_the_query(Tq, Tk, first_key, device):
+    return cope.distances(Tq, Tk, device) > 0
+
+
+@pytest.mark.parametrize(
+    "name, edit, part", [("gate", squared, "gate"), ("visible_keys", without_the_query, "equations")]
+)
+def test_a_checkpoint_that_is_opened_under_another_cope_says_so(fit, monkeypatch, capsys, name, edit, part):
+    def warns(action, *args, **options):
+        capsys.readouterr()
+        action(*args, **options)
+        return re.findall(r"was trained with another cope\.(\w+) \(then (paper)?", capsys.readouterr().err)
+
+    paper, rope = fit("paper", max_iters=1), fit("rope", pos="rope", max_iters=0)
+    assert not warns(sample.load, paper)
+    with monkeypatch.context() as patch:
+        patch.setattr(cope, name, edit)
+        edited = fit("edited", max_iters=1, always_save_checkpoint=False)
+        assert not warns(sample.load, edited) and not warns(sample.load, rope)
+        assert warns(sample.load, paper) == warns(sample.load, ROOT / "tests/fixtures/v1/run") == [(part, "paper")]
+    assert warns(fit, "tuned", init_from=edited / "best.pt", max_iters=0) == [(part, "")]
+    assert warns(sample.load, edited) == warns(resume, edited) == [(part, "")]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +114,8 @@ def test_another_batch_size_goes_on_with_unseen_windows(fit, monkeypatch, first_
         torch.save({key: value for key, value in load(out).items() if key not in ("windows", "data")}, out / "ckpt.pt")
     resume(out, max_iters=3, batch_size=1)
     resume(out, max_iters=4, gradient_accumulation_steps=5)
-    assert drawn == list(range(2 * 4 + 2 + 5))
+    resume(out, max_iters=5, gradient_accumulation_steps=1, block_size=8)
+    assert drawn == [*range(2 * 4 + 2 + 5), 30]
 
 
 def test_a_fine_tune_without_a_recipe_takes_the_checkpoints_weights_data_and_optimizer(fit, tmp_path):

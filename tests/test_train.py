@@ -148,10 +148,15 @@ def test_an_overflow_in_float16_only_lowers_the_scale(fit, monkeypatch):
 
 def test_running_out_of_memory_names_the_remedy(fit, monkeypatch):
     change_the_loss(monkeypatch, lambda loss: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(UserError, match="batch_size.*gradient_accumulation_steps"):
+    with pytest.raises(UserError, match="(?s)batch_size.*gradient_accumulation_steps.*npos"):
         fit()
-    with pytest.raises(UserError, match="out of memory. Lower task_size, or pass --recompute"):
-        fit(task="flipflop", task_size=8, batch_size=1)
+
+
+def test_a_model_that_the_memory_cannot_hold_is_refused_before_it_is_built(fit, monkeypatch):
+    monkeypatch.setattr(train.Runtime, "memory", 16e9)
+    monkeypatch.setattr(GPT, "__init__", None)
+    with pytest.raises(UserError, match="n_layer=1000 and n_embd=768 make weights of over 24 GB, and the cpu has 16"):
+        fit(n_layer=1000, n_embd=768)
 
 
 def test_mfu_is_for_known_gpus_only(fit, monkeypatch):

@@ -1,16 +1,22 @@
 """From the name of a run, a file or a pretrained model to a model that is ready for inference."""
 
+import os
+import pickle
+import zipfile
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from nanocope.cli.errors import UserError, quote, require
+from nanocope import cope
+from nanocope.cli.errors import UserError, quote, require, warn
 from nanocope.configurator import PathText
+from nanocope.data.mixture import follow_move
 from nanocope.model import GPT, GPTConfig, ModelOptions
-from nanocope.training import checkpoint
+from nanocope.training.checkpoint import VERSION, listed
 
+SAME_CODE = "use the options and the code that saved it"
 GPT2_NAMES = "gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl"
 ENCODINGS_OF = {  # the options that only some encodings read
     "length_correction": ("cope", "rel"),
@@ -46,28 +52,13 @@ def is_pretrained(source: str | Path) -> bool:
 
 def load_state(source: str | Path) -> dict[str, Any]:
     """A checkpoint's path or a pretrained model's name, as what a best.pt holds."""
-    if is_pretrained(source):
-        from nanocope.hf import pretrained
+    if not is_pretrained(source):
+        return checked(read(Path(source)))
+    from nanocope.hf import pretrained
 
-        name = str(source)
-        if name in GPT2_NAMES:  # its table is empty, so it has no use for any one way of counting
-            return pretrained.load_gpt2(name) | {"source": name}
-        state = pretrained.load(name.removeprefix("hf:")) | {"source": name}
-    else:
-        path = Path(source)
-        refuse_hugging_face_folder(path)
-        require(
-            not path.is_dir(), f"{path} is a folder; name a checkpoint, as in --init_from={quote(path / 'ckpt.pt')}"
-        )
-        state = checkpoint.load(path)
-    checkpoint.check_code(state)
-    return state
-
-
-def refuse_hugging_face_folder(folder: Path) -> None:
-    is_one = (folder / "config.json").exists() and not (folder / "ckpt.pt").exists()
-    name = quote(f"hf:{folder}")
-    require(not is_one, f"{folder} holds a model in Hugging Face's format; name it with --init_from={name}")
+    name = str(source)
+    state = pretrained.load_gpt2(name) if name in GPT2_NAMES else pretrained.load(name.removeprefix("hf:"))
+    return checked(state | {"source": name})
 
 
 def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, Any]:
@@ -75,21 +66,81 @@ def load_trained(out_dir: str | Path, init_from: str = "resume") -> dict[str, An
     if init_from != "resume":
         return load_state(init_from)
     latest, best = Path(out_dir, "ckpt.pt"), Path(out_dir, "best.pt")
-    if best.exists() and not latest.exists():
-        return load_state(best)
-    refuse_hugging_face_folder(Path(out_dir))
-    state = checkpoint.load(latest)
+    state = read(best if best.exists() and not latest.exists() else latest)
     if best.exists() and not state["config"].get("always_save_checkpoint", True):
-        state = checkpoint.load(best)
-    checkpoint.check_code(state)
+        state = read(best)
+    return checked(state)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """One of our checkpoints, or the weights of one of nanoGPT's. No code in the file is run."""
+    if not path.is_file():
+        folder = path if path.is_dir() else path.parent
+        if (folder / "config.json").exists() and not (folder / "ckpt.pt").exists():
+            name = quote(f"hf:{folder}")
+            raise UserError(f"{folder} holds a model in Hugging Face's format; name it with --init_from={name}")
+        require(path != folder, f"{path} is a folder; name a checkpoint, as in --init_from={quote(path / 'ckpt.pt')}")
+        raise UserError(f"there is no checkpoint at {path}; check out_dir and init_from")
+    try:
+        if os.environ.get("LOCAL_RANK", "0") == "0":  # torch.load ignores checksums; once a node will do
+            with zipfile.ZipFile(path) as archive:
+                require(archive.testzip() is None, "a checksum is wrong")
+        # Mapped, a node's ranks share one copy. But Windows could then neither replace the file nor move it.
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=os.name != "nt")
+    except pickle.UnpicklingError as error:
+        raise UserError(f"{path} holds more than tensors and plain data, so it is not loaded") from error
+    except (zipfile.BadZipFile, RuntimeError, EOFError, UserError) as error:
+        raise UserError(f"{path} is truncated, damaged or no checkpoint; try best.pt or a copy") from error
+
+    keys = state.keys() if isinstance(state, dict) else set()
+    if keys >= {"model", "model_args"} and "version" not in keys:
+        from nanocope.hf import nanogpt
+
+        return nanogpt.convert(state, path) | {"source": str(path)}
+    require("version" in keys and isinstance(state["version"], int), f"{path} is not a nanocope checkpoint")
+    require(state["version"] <= VERSION, f"{path} has format {state['version']}; it needs a newer nanocope")
+    require(keys >= {"model", "model_args", "config", "tokenizer"}, f"{path} is not a nanocope checkpoint")
+    if state["config"].get("dataset"):
+        state["config"]["dataset"] = follow_move(state["config"]["dataset"], path)
+    return state | {"source": str(path)}
+
+
+def checked(state: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a model with options that this code lacks, and warn of one that learnt to count in another way."""
+    unknown = state["model_args"].keys() - {field.name for field in fields(GPTConfig)}
+    require(not unknown, f"{state['source']} has options that model.py lacks ({listed(unknown)}); {SAME_CODE}")
+    then, now = state.get("fingerprints", cope.RELEASED), cope.fingerprints()
+    changes = [f"cope.{part} (then {then.get(part)}, now {now[part]})" for part in now if then.get(part) != now[part]]
+    if changes and counts(state):
+        warn(
+            f"{state['source']} was trained with another {' and '.join(changes)}, so its results will differ. "
+            "A run keeps its edits in code-*.diff"
+        )
     return state
+
+
+def counts(state: dict[str, Any]) -> bool:
+    """It has CoPE, and not only the table of zeros that a pretrained model is given."""
+    tables = [weight for name, weight in state["model"].items() if ".cope." in name]
+    return "cope" in state["model_args"]["pos"] and (not tables or any(table.any() for table in tables))
 
 
 def restore(state: dict[str, Any], device: torch.device, **changes: Any) -> GPT:
     """The model in evaluation mode, with `changes` to its options."""
     model = GPT(model_config(state, changes))
-    checkpoint.load_weights(model, state["model"], state.get("source", "the checkpoint"))
+    load_weights(model, state["model"], state.get("source", "the checkpoint"))
     return model.to(device).eval()
+
+
+def load_weights(model: GPT, weights: dict[str, torch.Tensor], source: str, may_lack: bool = False) -> list[str]:
+    """Returns the names of the model's weights that were not among these, which stay as they are."""
+    own = model.state_dict()
+    unfit = [name for name, weight in weights.items() if name not in own or own[name].shape != weight.shape]
+    require(not unfit, f"{source} has weights that do not fit this model ({listed(unfit)}); {SAME_CODE}")
+    lacking = [name for name in own if name not in weights]
+    require(may_lack or not lacking, f"{source} lacks {listed(lacking)}; {SAME_CODE}, or fine-tune it")
+    model.load_state_dict(own | weights)
+    return lacking
 
 
 def model_config(state: dict[str, Any], changes: dict[str, Any]) -> GPTConfig:

@@ -79,7 +79,7 @@ def code_diff() -> bytes:
         module = name.removesuffix(".py").replace("/", ".")
         is_imported = name == "train.py" or module in sys.modules or f"nanocope.{module}" in sys.modules
         if is_imported and name not in known:
-            lines = [line + "\n" for line in path.read_text("utf-8").splitlines()]
+            lines = [line + "\n" for line in path.read_text("utf-8", "surrogateescape").splitlines()]
             diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
     return diff.encode(errors="surrogateescape")
 
@@ -89,7 +89,7 @@ def flops_per_token(model: GPT) -> int:
     c = model.config
     only_looked_up = ["wpe.weight"] if c.tie_embeddings else ["wpe.weight", "wte.weight"]
     weights = sum(p.numel() for name, p in model.named_parameters() if name not in only_looked_up)
-    return 6 * weights + 12 * c.n_layer * c.n_embd * c.block_size
+    return 6 * weights + 12 * c.n_layer * c.n_head * c.head_size * c.block_size
 
 
 def describe(figures: dict[str, float]) -> str:
@@ -123,16 +123,6 @@ def announce(state: RunState, notes: list[str], compiled: bool, rt: Runtime) -> 
     rt.say(f"steps: {state.step:,} to {config['max_iters']:,}, on {source}, into {config['out_dir']}")
     rt.say("\n".join(notes))
     return facts | {"attention_reason": choice.reason}
-
-
-def memory_advice(options: dict[str, Any]) -> str:
-    if options["batch_size"] > 1:
-        remedy = "Lower batch_size ({batch_size}) and raise gradient_accumulation_steps by the same factor"
-    elif options["task"]:
-        remedy = "Lower task_size"
-    else:
-        remedy = "Lower block_size, or split each window over more GPUs with sequence_parallel"
-    return "out of memory. " + remedy.format(**options) + ("" if options["recompute"] else ", or pass --recompute")
 
 
 def cut_log(path: Path, step: int) -> None:

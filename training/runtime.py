@@ -1,11 +1,10 @@
 """Where and how a script runs: its device, precision, compilation and place among torchrun's ranks."""
 
-import copy
 import datetime
 import importlib.util
+import math
 import os
 import random
-import re
 import shutil
 import signal
 import sysconfig
@@ -40,8 +39,6 @@ class Runtime:
         if name == "auto":  # is_bf16_supported() would count emulation, as on a T4 or V100
             name = "float32" if not self.cuda else "bfloat16" if self.ampere else "float16"
         self.dtype: torch.dtype = getattr(torch, name)
-        if self.cuda:
-            torch.cuda.set_device(self.device)
         # Sharp attention makes denormals, and they slow a CPU many times over. But one that stands in for a GPU
         # must keep them, as the kernels' floor does.
         torch.set_flush_denormal(os.environ.get("TRITON_INTERPRET") != "1")
@@ -61,6 +58,13 @@ class Runtime:
         headers = Path(sysconfig.get_path("include"), "Python.h").exists()
         return self.ampere and bool(compiler) and headers and importlib.util.find_spec("triton") is not None
 
+    @property
+    def memory(self) -> float:
+        """The device's bytes. Windows does not say, but it also promises no memory that it lacks."""
+        if self.cuda:
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
+
     @contextmanager
     def joined(self, backend: str) -> Iterator[None]:
         """Meet the other ranks, if torchrun started this process."""
@@ -72,13 +76,16 @@ class Runtime:
         if self.world > 1:  # not after an error, when it could wait for ever on the others
             dist.destroy_process_group()
 
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, once all have come here."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def sum(self, *values: torch.Tensor | float) -> list[float]:
         """Each value, summed over the ranks."""
-        kind = torch.float32 if self.device.type == "mps" else torch.float64
-        total = torch.stack([torch.as_tensor(x, dtype=kind, device=self.device) for x in values])
-        if self.world > 1:
-            dist.all_reduce(total)
-        return total.tolist()
+        return [sum(column) for column in zip(*self.gather([float(value) for value in values]), strict=True)]
 
     def mean(self, figures: dict[str, torch.Tensor], **counts: int) -> dict[str, float]:
         """Each scalar's mean over the ranks, in one wait for the device. A rank that lacks one counts as 0."""
@@ -88,23 +95,6 @@ class Runtime:
             for name, value in theirs.items():
                 means[name] = means.get(name, 0) + value / self.world
         return means
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value."""
-        values = [value] * self.world
-        if self.world > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-    def alone(self) -> "Runtime":
-        """For work that this rank does without the others."""
-        single = copy.copy(self)
-        single.rank, single.world = 0, 1
-        return single
-
-    def barrier(self) -> None:
-        if self.world > 1:
-            dist.barrier()
 
     def say(self, text: str) -> None:
         """Print once, however many ranks there are."""
@@ -144,33 +134,25 @@ def find_device(name: str) -> torch.device:
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if kind == "cuda":
         index = int(os.environ.get("LOCAL_RANK", 0) if several_ranks else number or 0)
-        check_gpu(index)
+        use_gpu(index)
         return torch.device(kind, index)
     require(kind == "cpu" or mps, "device mps is not there, or cannot serve several ranks; try --device=cpu")
     return torch.device(kind)
 
 
-def check_gpu(index: int) -> None:
-    """It is there, its driver runs this build of torch, and that build has code for it."""
+def use_gpu(index: int) -> None:
+    """One kernel shows that the driver runs this build of torch, and that the build has code for the card."""
     count = torch.cuda.device_count()
     require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
-    if torch.version.hip:
-        return
-    require(
-        torch.cuda.is_available(),
-        f"there is a GPU, but its driver cannot run this torch, which is built for CUDA {torch.version.cuda}. "
-        f"nvidia-smi shows the newest CUDA that it runs.\nUpdate the driver, pass --device=cpu, or: {WHEEL}cu126",
-    )
-    major, minor = torch.cuda.get_device_capability(index)
-    card = 10 * major + minor
-    targets = [re.findall(r"(sm|compute)_(\d+)", name)[0] for name in torch.cuda.get_arch_list()]
-    # Machine code runs on later cards of its own generation, and PTX ("compute") on all later ones.
-    older = [(kind, int(number)) for kind, number in targets if int(number) <= card]
-    require(
-        not targets or any(kind == "compute" or number // 10 == major for kind, number in older),
-        f"this torch, built for CUDA {torch.version.cuda}, has no code for {torch.cuda.get_device_name(index)} "
-        f"(sm_{card}).\nPass --device=cpu, or: {'pip install --upgrade torch' if older else WHEEL + 'cu126'}",
-    )
+    try:
+        torch.cuda.set_device(index)
+        torch.ones(1, device="cuda").item()
+    except RuntimeError as error:
+        require(not out_of_memory(error), f"cuda:{index} has no memory left; nvidia-smi shows who holds it")
+        raise UserError(
+            f"this torch, built for CUDA {torch.version.cuda}, cannot use cuda:{index}: {str(error).splitlines()[0]}\n"
+            f"Pass --device=cpu; or for a new card, upgrade torch; or for an old card or driver: {WHEEL}cu126"
+        ) from error
 
 
 @contextmanager
