@@ -26,7 +26,7 @@ from support import (
 )
 
 from nanocope.model import GPT, Block
-from nanocope.training import checkpoint, loading, parallel
+from nanocope.training import loading, parallel
 
 pytest_plugins = ["support"]
 LONG = dict(n_layer=1, max_iters=40, lr_decay_iters=40, dropout=0.1, eval_interval=10, eval_iters=1)
@@ -64,7 +64,9 @@ def edit_the_model(patch):
 
     def reporting(self, *args, **options):
         figures, loss = model(self, *args, **options)
-        return figures | ({"extra": torch.ones(())} if torch.rand(()) < 0.5 else {}), loss
+        if self.training and torch.rand(()) < 0.5:
+            figures["extra"] = torch.ones(())
+        return figures, loss
 
     patch.setattr(Block, "forward", skipping)
     patch.setattr(GPT, "forward", reporting)

@@ -18,7 +18,7 @@ from support import TEXT, flags, load, log, prepare
 
 from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.training import checkpoint
+from nanocope.training import checkpoint, loading
 
 RECIPE = """
 n_layer = n_head = 1

@@ -88,6 +88,8 @@ def change_the_loss(monkeypatch, change, **extras):
 
     def forward(model, *args, **options):
         figures, loss = plain(model, *args, **options)
+        if not model.training:
+            return figures, loss
         return figures | {name: torch.tensor(value) for name, value in extras.items()}, change(loss)
 
     monkeypatch.setattr(GPT, "forward", forward)
