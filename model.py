@@ -195,11 +195,11 @@ def plain_attention(
         first_key = q.new_zeros(1, T, dtype=torch.long)
     if bias is None and (fused := flex.attention(q, k, v, first_key)) is not None:
         return fused
-    if H_kv != H:  # with both shared heads and a mask, torch 2.11 has no fused kernel
+    if H_kv != H and (q.is_cuda or power is not None):  # torch 2.11 fuses no masked call with shared heads
         k, v = k.repeat_interleave(H // H_kv, 1), v.repeat_interleave(H // H_kv, 1)
 
     def block(rows: slice, end: int) -> Tensor:
-        queries, keys = q[:, :, rows], k[:, :, :end]
+        queries, keys, values = q[:, :, rows], k[:, :, :end], v[:, :, :end]
         distance = cope.distances(queries.size(2), end, q.device)
         mask = visible = (distance >= 0) & (torch.arange(end, device=q.device) >= first_key[:, None, rows, None])
         if bias is not None:
@@ -208,7 +208,7 @@ def plain_attention(
                 logits = queries @ keys.mT * D**-0.5 + added.float()
                 added = added + (cope.length_correction(logits, visible & (distance >= cap), power[:, rows]) - logits)
             mask = torch.where(visible, added, -math.inf).to(q.dtype)
-        return F.scaled_dot_product_attention(queries, keys, v[:, :, :end], attn_mask=mask)
+        return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=bool(k.size(1) != H))
 
     return cope.in_blocks(block, q[:, :1] if bias is None else q, Tk)  # a mask alone serves all heads
 
