@@ -134,11 +134,11 @@ def test_a_sum_over_many_tokens_does_not_overflow_float16(monkeypatch, weight):
 
 @pytest.mark.parametrize("kind", [GPT, Edited])
 def test_no_tensor_holds_more_than_a_chunk_of_logits(kind, monkeypatch):
-    monkeypatch.setattr(loss_module, "CPU_LOGITS", 1000 * 32)
-    model, x, y = build(kind, T=64, vocab_size=1000)
+    monkeypatch.setattr(loss_module, "CPU_LOGITS", 1000 * 2)
+    model, x, y = build(kind, T=4, vocab_size=1000, n_embd=2)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step(model, x, y)
-    assert max(event.self_cpu_memory_usage for event in profile.function_events) == 4 * 1000 * 32
+    assert max(event.self_cpu_memory_usage for event in profile.function_events) == 4 * 1000 * 2
 
 
 def test_an_edit_under_ddp_and_the_compiler(monkeypatch, tmp_path):

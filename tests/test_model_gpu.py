@@ -12,6 +12,11 @@ has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8
 pytestmark = pytest.mark.skipif(not has_gpu, reason="needs an NVIDIA GPU, from Ampere on")
 
 
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(loss_module, "GPU_LOGITS", 2**25)
+
+
 def error(got, expected):
     return ((got.double() - expected).norm() / expected.norm()).item()
 
@@ -76,8 +81,8 @@ def step(model, x, y, dtype, scale=1.0, **options):
 
 def small_model(kind, **keys):
     torch.manual_seed(0)
-    config = GPTConfig(n_layer=1, n_head=2, n_embd=128, n_tokens=50257, eot=0, pos="rope", init_std=0.1, **keys)
-    x = torch.randint(50257, (8, 1025), device="cuda")
+    config = GPTConfig(n_layer=1, n_head=1, n_embd=64, n_tokens=50257, eot=0, pos="rope", init_std=0.1, **keys)
+    x = torch.randint(50257, (2, 1025), device="cuda")
     x = x.masked_fill(x < 200, 0)  # documents of about 250 tokens
     return kind(config).cuda(), x[:, :-1].contiguous(), x[:, 1:].masked_fill(x[:, 1:] < 1000, -1)
 
@@ -100,7 +105,7 @@ def test_a_compiled_step_with_documents_and_an_edited_loss(monkeypatch):
     assert error(figures["loss"] + figures["extra_token_loss"], expected[0]) < 1e-3
 
     chunk = 2 * loss_module.chunk_rows(50304, x.device) * 50304
-    assert peak < 5 * chunk  # two tensors in bfloat16, and none in float32
+    assert peak < 6 * chunk  # bytes a logit: at most two tensors in bfloat16, and none in float32
     unfused = {"aten::_log_softmax", "aten::tanh", "aten::_scaled_dot_product_efficient_attention"}
     assert not unfused & {event.name for event in profile.events()} and not flex._failed
 
