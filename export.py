@@ -1,17 +1,11 @@
 """Write a model as a folder that transformers loads, and that `--init_from=hf:FOLDER` reads back."""
 
-import contextlib
-import glob
 import json
-import os
 import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nanocope import cope
 from nanocope.cli.errors import UserError, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.hf import files
@@ -19,10 +13,7 @@ from nanocope.training import loading
 
 __all__: list[str] = []
 
-FIRST, LAST = (
-    "modeling_nanocope.py",
-    "config.json",
-)  # the one marks a folder as ours, and nothing loads without the other
+SCRATCH = ".exporting"  # inside the folder, which may be a mount point
 
 
 @dataclass(kw_only=True)
@@ -35,6 +26,20 @@ class ExportConfig(loading.SourceOptions):
         require(self.to, "name the folder to write, as in --to=my-model")
 
 
+def files_in(folder: Path) -> set[Path]:
+    names = {path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir()}
+    return {name for name in names if name.parts[0] != SCRATCH}
+
+
+def check_target(folder: Path) -> None:
+    """Only an earlier export may be replaced, and not one that has been saved over since."""
+    require(not folder.is_file(), f"to={folder} is a file; name a folder")
+    is_ours, config = (folder / "modeling_nanocope.py").exists(), folder / "config.json"
+    require(is_ours or not files_in(folder), f"{folder} holds something else; choose another --to")
+    is_saved_over = config.exists() and b'"transformers_version"' in config.read_bytes()
+    require(not is_saved_over, f"{folder} holds a model that transformers saved; choose another --to")
+
+
 def write(folder: Path, model: Any, tokenizer: Any) -> None:
     from safetensors import SafetensorError
 
@@ -44,56 +49,22 @@ def write(folder: Path, model: Any, tokenizer: Any) -> None:
     except SafetensorError as error:
         raise UserError(f"cannot write the weights ({error}); check the disk, or choose another --to") from error
     for weights in folder.glob("*.safetensors"):  # safetensors lets only the owner read them
-        shutil.copymode(folder / LAST, weights)
+        shutil.copymode(folder / "config.json", weights)
 
-    config = json.loads((folder / LAST).read_bytes())
+    config = json.loads((folder / "config.json").read_bytes())
     del config["transformers_version"]  # it comes back if a fine-tuned model is saved over this one
-    (folder / LAST).write_text(json.dumps(config, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def scratch_prefix(folder: Path) -> str:
-    return f".{folder.name}.exporting-"
-
-
-def files_in(folder: Path) -> set[str]:
-    names = {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()}
-    return {name for name in names if not name.startswith(scratch_prefix(folder))}
-
-
-def check_target(folder: Path) -> None:
-    """Only an earlier export may be replaced, and not one that has been saved over since."""
-    require(not folder.is_file(), f"to={folder} is a file; name a folder")
-    is_ours = (folder / FIRST).exists()
-    require(is_ours or not files_in(folder), f"{folder} holds something else; choose another --to")
-    is_saved_over = (folder / LAST).exists() and b'"transformers_version"' in (folder / LAST).read_bytes()
-    require(not is_saved_over, f"{folder} holds a model that transformers saved; choose another --to")
-
-
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Give a scratch folder, whose files become those of `folder` if all goes well."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    place = folder if folder.exists() else folder.parent  # on the same file system
-    for stale in place.glob(f"{glob.escape(scratch_prefix(folder))}*"):  # from an export that was killed
-        shutil.rmtree(stale)
-    with tempfile.TemporaryDirectory(prefix=scratch_prefix(folder), dir=place) as scratch:
-        new = Path(scratch, "new")
-        new.mkdir()
-        yield new
-        names = sorted(files_in(new), key=lambda name: (name == LAST, name != FIRST))
-        for name in names:  # on the disk before they get their names
-            with open(new / name, "r+b") as file:
-                os.fsync(file.fileno())
-        check_target(folder)
-        others = files_in(folder) - set(names)
-        require(not others, f"{folder} also holds {min(others, default='')}; move that, or choose another --to")
-        if folder.exists():  # it may be a mount point or the working folder, so it stays
-            (folder / LAST).unlink(missing_ok=True)
-            for name in names:
-                (folder / name).parent.mkdir(exist_ok=True)
-                os.replace(new / name, folder / name)
-        else:
-            new.rename(folder)
+def move_in(scratch: Path, folder: Path) -> None:
+    """Nothing loads without config.json, so the old one goes first and the new one comes last."""
+    check_target(folder)
+    others = files_in(folder) - files_in(scratch)
+    require(not others, f"{folder} also holds {min(others, default='')}; move that, or choose another --to")
+    (folder / "config.json").unlink(missing_ok=True)
+    for name in sorted(files_in(scratch), key=lambda name: name == Path("config.json")):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (scratch / name).replace(folder / name)
 
 
 def main(argv: list[str]) -> None:
@@ -104,12 +75,13 @@ def main(argv: list[str]) -> None:
     from nanocope.hf.converting import convert
 
     state = loading.load_trained(cfg.out_dir, cfg.init_from)
-    require(
-        state.get("fingerprints", cope.RELEASED) in (cope.RELEASED, cope.fingerprints()),
-        f"{state['source']} was trained with an edited cope.py; export it with that code",
-    )
-    with staged(folder) as scratch:
-        write(scratch, *convert(state, **cfg.model_changes))
+    model, tokenizer = convert(state, **cfg.model_changes)
+    shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # from an export that was killed
+    try:
+        write(folder / SCRATCH, model, tokenizer)
+        move_in(folder / SCRATCH, folder)
+    finally:
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
     print(f"Wrote {state['source']} (step {state['iter_num']}) to {cfg.to}")
 
 

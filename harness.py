@@ -23,7 +23,7 @@ class HarnessConfig(DeviceOptions, loading.SourceOptions):
     tasks: list[str] = field(default_factory=list)  # lm-eval's names, or the YAML files of tasks and groups
     num_fewshot: int | None = None  # solved examples before each question; auto: as the task says
     limit: int = 0  # use only so many questions of each task; 0: all
-    max_length: int | None = None  # tokens in a window; a longer context is cut on the left; auto: the model's
+    max_length: int | None = None  # tokens in a window; a longer context is cut on the left; auto: block_size
     batch_tokens: int = 4096  # tokens in a forward pass, or one window if that is more
     json: PathText = ""  # also write the results to this file
 

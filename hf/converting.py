@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from nanocope.data.tokenization import Tokenizer, from_spec
-from nanocope.hf import wrapper
+from nanocope.hf.files import as_list
 from nanocope.hf.modeling_nanocope import NanocopeConfig, NanocopeForCausalLM
 from nanocope.hf.tokenizer_json import backend_of
 from nanocope.model import GPT
@@ -19,24 +19,20 @@ NO_TOKEN = "<|pad|>"  # pads and ends a text where the vocabulary has no token f
 def convert(state: dict[str, Any], **changes: Any) -> tuple[Any, Any]:
     gpt = without_padding(loading.restore(state, torch.device("cpu"), recompute=False, **changes))
     options, tokenizer = gpt.config, from_spec(state["tokenizer"])
-    context = options.block_size
-    if gpt.wpe is None:
-        context = max(context, tokenizer.pretrained.get("context", 0))
+    context = options.block_size if gpt.wpe is not None else max(options.block_size, options.train_length or 0)
     theirs = convert_tokenizer(tokenizer, context)
 
-    generation = {"bos_token_id": tokenizer.prompt("")[0], "pad_token_id": theirs.pad_token_id}
+    generation = {"bos_token_id": tokenizer.prompt("")[0], "pad_token_id": tokenizer.eot}
     generation |= tokenizer.pretrained.get("generation", {})
     if theirs.bos_token_id is not None:
         generation["bos_token_id"] = theirs.bos_token_id
-    ends = sorted(tokenizer.stops, key=lambda token: token != tokenizer.eot)
-    generation["eos_token_id"] = ends if len(ends) > 1 else tokenizer.eot
+    ends = sorted(tokenizer.stops - {tokenizer.eot})
+    generation["eos_token_id"] = [*as_list(tokenizer.eot), *ends] if ends else tokenizer.eot
 
     own_spec = {key: value for key, value in tokenizer.spec.items() if key not in ("settings", "pretrained")}
     config = NanocopeConfig(
         model_args=asdict(options),
         nanocope_tokenizer=None if "json" in own_spec else own_spec,
-        nanocope_code=wrapper.code_version(),
-        nanocope_fingerprints=state.get("fingerprints"),
         # For transformers and the tools around it. The model reads only model_args.
         vocab_size=options.vocab_size,
         hidden_size=options.n_embd,
@@ -64,7 +60,7 @@ def convert_tokenizer(tokenizer: Tokenizer, context: int) -> Any:
     backend = backend_of(tokenizer)
     end = NO_TOKEN if tokenizer.eot is None else backend.id_to_token(tokenizer.eot)
     settings = {"eos_token": end, "pad_token": end} | tokenizer.spec.get("settings", {})
-    if settings.get("bos_token"):  # lm-eval puts it before an empty context, so the model must have seen it
+    if settings.get("bos_token"):  # lm-eval puts it before an empty context, so the model must have seen it there
         settings["bos_token"] = backend.id_to_token(tokenizer.prompt("")[0])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,

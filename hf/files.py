@@ -57,37 +57,41 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def read_tokenizer(source: str) -> dict[str, Any]:
     with reading(source):
-        return tokenizer_spec(find(source, SETTINGS), source)
+        folder = find(source, SETTINGS)
+        return tokenizer_spec(load_tokenizer(folder), read_config(folder), source)
 
 
-def tokenizer_spec(folder: Path, source: str) -> dict[str, Any]:
-    transformers, config = transformers_package(), read_config(folder)
-    names_a_class = config.get("model_type") or (folder / "tokenizer_config.json").exists()
+def load_tokenizer(folder: Path) -> Any:
+    transformers = transformers_package()
+    names_a_class = read_config(folder).get("model_type") or (folder / "tokenizer_config.json").exists()
     loader = transformers.AutoTokenizer if names_a_class else transformers.PreTrainedTokenizerFast
-    theirs = loader.from_pretrained(folder, trust_remote_code=False)
-    # Without its files, a family's class makes up an empty vocabulary.
-    found = any((folder / name).exists() for name in ("tokenizer.json", *theirs.vocab_files_names.values()))
-    require(found and theirs.is_fast, "it has no tokenizer.json; a tokenizer's save_pretrained writes one")
-    settings = theirs.special_tokens_map | {
+    # Without its files, a family's class would make up an empty vocabulary.
+    found = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"))
+    require(found, "it has no tokenizer.json; a tokenizer's save_pretrained writes one")
+    return loader.from_pretrained(folder, trust_remote_code=False)
+
+
+def tokenizer_spec(theirs: Any, config: dict[str, Any], source: str) -> dict[str, Any]:
+    vocab = theirs.get_vocab()
+    size = max(vocab.values()) + 1
+    settings = theirs.special_tokens_map | {  # for an export
         "extra_special_tokens": [str(token) for token in theirs.extra_special_tokens],
         "chat_template": theirs.chat_template,
     }
 
-    # An export names its bytes, characters, words or tiktoken encoding, which hold unless they were added to.
-    size, own = max(theirs.get_vocab().values()) + 1, config.get("nanocope_tokenizer")
+    # An export names its bytes, characters, words or tiktoken encoding. That holds unless tokens were added.
+    own = config.get("nanocope_tokenizer")
     if own and size == own["vocab_size"] + (own["eot"] is None):
         return own | {"settings": settings}
 
     ends = as_list(theirs.eos_token_id) + as_list(config.get("eos_token_id"))
     require(not ends or ends[0] < size, f"it ends a text with an id that its tokenizer lacks: {ends[:1]}")
-    word = theirs.convert_ids_to_tokens(size // 2)  # any text will do that it can encode
-    encoded = theirs(word, return_special_tokens_mask=True)
+    framed = theirs(max(vocab, key=len), return_special_tokens_mask=True)  # any text that it can encode
     return {
         "name": f"hf:{source}",
         "vocab_size": size,
         "eot": ends[0] if ends else None,
-        "start": encoded.input_ids[: [*encoded.special_tokens_mask, 0].index(0)],
-        "bos": theirs.bos_token_id,  # declared, even if it is not added
+        "start": framed.input_ids[: framed.special_tokens_mask.index(0)],
         "json": theirs.backend_tokenizer.to_str(),
         "settings": settings,
     }

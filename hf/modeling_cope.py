@@ -2,7 +2,7 @@
 
 import transformers
 
-from nanocope.hf.attention import WithCoPE
+from nanocope.hf.attach import WithCoPE
 
 # They keep transformers' names, by which its Trainer knows that they predict the next token.
 
@@ -25,3 +25,6 @@ class Qwen2ForCausalLM(WithCoPE, transformers.Qwen2ForCausalLM):
 
 class Qwen3ForCausalLM(WithCoPE, transformers.Qwen3ForCausalLM):
     pass
+
+
+CLASSES = {cls.__bases__[1]: cls for cls in WithCoPE.__subclasses__() if cls.__module__ == __name__}  # theirs: ours

@@ -1,4 +1,4 @@
-"""lm-eval's own Hugging Face back end, around a checkpoint. Where a window is too short, that one stops."""
+"""lm-eval's own Hugging Face back end, around a checkpoint, with answers and continuations of any length."""
 
 import itertools
 from typing import Any
@@ -18,16 +18,17 @@ class Scorer(HFLM):
         self, state: dict[str, Any], changes: dict[str, Any], max_length: int | None, batch_tokens: int, rt: Runtime
     ) -> None:
         model, tokenizer = convert(state, **changes)
-        context = model.config.max_position_embeddings
-        self.window, self.batch_tokens = max_length or context, batch_tokens
-        fits = model.gpt.wpe is None or self.window <= context
-        require(fits, f"max_length={max_length} is more than this model's {context} absolute positions")
+        block_size = model.gpt.config.block_size
+        self.window, self.batch_tokens = max_length or block_size, batch_tokens
+        fits = model.gpt.wpe is None or self.window <= block_size
+        require(fits, f"max_length={max_length} is more than this model's {block_size} absolute positions")
         self.ours = from_spec(state["tokenizer"])
         super().__init__(
             model.to(rt.device),
             backend="causal",
             tokenizer=tokenizer,
             max_length=self.window,
+            batch_size=max(1, batch_tokens // self.window),
             mixed_precision_dtype=None if rt.dtype == torch.float32 else rt.dtype,
             softmax_dtype=torch.float32,
         )
@@ -40,10 +41,6 @@ class Scorer(HFLM):
             cause = str(error).removesuffix("; leave it out")
             raise UserError(f"{cause}\nThese tasks need a model of bytes or of tiktoken's tokens") from error
         return super().tok_encode(string, *args, **options)
-
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        self.batch_size_per_gpu = max(1, self.batch_tokens // self.window)
-        return super().loglikelihood_rolling(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], *args: Any, **options: Any) -> list[tuple[float, bool]]:
         """A continuation that is longer than the window is scored in several."""

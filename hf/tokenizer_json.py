@@ -5,15 +5,15 @@ from typing import Any
 
 from nanocope.data import tokenization
 from nanocope.data.tokenization import EOT, Tokenizer
-from nanocope.data.vocabulary import BYTE_OF, tokenizers_package
+from nanocope.data.vocabulary import BYTE_OF, HuggingFace, tokenizers_package
 
 UNKNOWN = "<|unknown|>"  # in no vocabulary, so that unknown text is an error, and is not dropped
 
 
 def backend_of(tokenizer: Tokenizer) -> Any:
     tokenizers = tokenizers_package()
-    if isinstance(tokenizer, tokenization.HuggingFace):
-        backend = tokenizers.Tokenizer.from_str(tokenizer.vocabulary.backend.to_str())
+    if isinstance(tokenizer, HuggingFace):
+        backend = tokenizers.Tokenizer.from_str(tokenizer.backend.to_str())
         if backend.encode("").ids != tokenizer.start:  # it must frame a prompt as we do
             start = [(backend.id_to_token(token), token) for token in tokenizer.start]
             single = [*(name for name, _ in start), "$A"]

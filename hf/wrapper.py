@@ -1,6 +1,5 @@
 """Our GPT as a model of transformers'. Exports import its two classes from here, so their names must stay."""
 
-import ast
 import hashlib
 import inspect
 import re
@@ -17,26 +16,25 @@ from nanocope import cope, model
 from nanocope.cli.errors import require
 from nanocope.model import GPT, GPTConfig, KVCache
 
-RELEASED_CODE = (
-    "000000000000"  # cope.py and model.py as they are released. Each release loads the earlier ones' exports
-)
+RELEASED_CODE = "000000000000"  # the hash of this release, which also computes the exports of all earlier ones
 NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states"
 
 
-def code_version() -> str:
-    """The word "released", or else a hash of cope.py and model.py, without their comments and layout."""
-    trees = [ast.dump(ast.parse(inspect.getsource(module))) for module in (cope, model)]
-    text = re.sub(r"\w+=\[\]|[, ]", "", "".join(trees))  # Python's versions differ in which empty lists they show
-    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
-    return "released" if digest == RELEASED_CODE else digest
+def code_hash() -> str:
+    """Of the code that computes a model, without its comments."""
+    code = inspect.getsource(cope) + inspect.getsource(model) + str(cope.fingerprints())
+    return hashlib.sha256(re.sub(r"\s*#.*", "", code).encode()).hexdigest()[:12]
 
 
-def require_code(config: Any) -> None:
+def stamp_code(config: Any) -> None:
+    """Refuse a model that other edits have computed, and record which code computes it now."""
+    here = "released" if code_hash() == RELEASED_CODE else code_hash()
     require(
-        getattr(config, "nanocope_code", "released") in ("released", code_version()),
+        getattr(config, "nanocope_code", "released") in ("released", here),
         "this model was saved with an edited cope.py or model.py, and the nanocope here has other code. Load it "
         "with the code that saved it, or delete nanocope_code from its config.json to take only its weights",
     )
+    config.nanocope_code = here
 
 
 def require_dynamic(cache: Any) -> None:
@@ -72,7 +70,7 @@ class ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
 
     def __init__(self, config: Config, gpt: GPT | None = None) -> None:
         super().__init__(config)
-        require_code(config)
+        stamp_code(config)
         with torch.device("cpu"):  # not on "meta", or whatever GPT computes in __init__ and does not save is lost
             self.gpt = gpt or GPT(GPTConfig(**config.model_args))
         self.post_init()
