@@ -111,8 +111,8 @@ def main(argv: list[str]) -> None:
     if cfg.start == "\n" and tokenizer.spec["name"] == "char" and "\n" not in tokenizer.spec["chars"]:
         text = ""  # the default prompt must not fail
     prompt = tokenizer.prompt(text)
-    if cfg.compile:  # `stream` runs the blocks through `hidden`, not `forward`
-        model.hidden = torch.compile(model.hidden, dynamic=True)  # type: ignore[method-assign]
+    if cfg.compile:
+        model.compile(dynamic=True)
 
     torch.manual_seed(cfg.seed % 2**64)
     with if_out_of_memory(f"out of memory with a prompt of {len(prompt):,} tokens; shorten --start"):

@@ -69,8 +69,7 @@ def attend(
     if inputs["rotation"] is not None:  # turn the queries back, or they would tell the table their absolute position
         cos, sin = (part[:, None] for part in inputs["rotation"])
         a, b = q.chunk(2, -1)
-        q_pos = ((q * cos + torch.cat([b, -a], -1) * sin) / (cos.square() + sin.square())).to(v.dtype)
-    q, k = q.to(v.dtype), k.to(v.dtype)  # under autocast, RoPE has made them float32
+        q_pos = ((q * cos + torch.cat([b, -a], -1) * sin) / (cos.square() + sin.square())).to(q.dtype)
     first_key = None if mask is None else first_keys(mask).expand(len(q), -1)
     out = cope.cope_attention(q, k, v, layer.pos_emb, q_pos=q_pos, scale=scaling, first_key=first_key)
     return out.transpose(1, 2), None

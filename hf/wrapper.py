@@ -146,7 +146,7 @@ class ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         first_key = self.first_key(input_ids, attention_mask, position_ids, ours.length if ours else 0)
 
         if labels is None:
-            hidden = self.gpt.hidden(input_ids, ours, first_key)
+            hidden, _ = self.gpt(input_ids, cache=ours, first_key=first_key, return_logits=False)
             return CausalLMOutputWithPast(None, self.gpt.logits(hidden[:, -logits_to_keep:]), theirs)
         targets = F.pad(labels[:, 1:], (0, 1), value=-1).clamp(min=-1)  # transformers skips -100, and we skip -1
         logits, loss = self.gpt(input_ids, targets, ours, first_key=first_key)

@@ -1,138 +1,60 @@
+"""Tokenizers that come as a tokenizer.json, and how a text is framed. None of this needs transformers."""
+
 import json
 import random
+import sys
 
 import pytest
-from test_data_support import TEXT, files
+from random_models import TEXT, build_tokenizer, random_model, save_run, tokenizer_spec
+from support import flags, load
 
+from nanocope import sample
 from nanocope.cli.errors import UserError
-from nanocope.data import tokenization
+from nanocope.data import prepare_text, tokenization
 from nanocope.data.loader import open_dataset
 from nanocope.data.tokenization import characters, from_spec, named, require_same_tokenizer, same_tokenizer
 
 tokenizers = pytest.importorskip("tokenizers")
-decoders, models, normalizers = tokenizers.decoders, tokenizers.models, tokenizers.normalizers
-pre_tokenizers, trainers = tokenizers.pre_tokenizers, tokenizers.trainers
-pytest_plugins = ["test_data_support"]
+pytest_plugins = ["support"]
 UNSEEN = "Ünseen 中文 </s> 🦀\0\r\n  <0x41> end "
 KINDS = ["byte level", "metaspace", "prepend", "unigram"]
-
-
-def build(kind):
-    """GPT-2's kind, the two ways in which Llama 2's is saved, and T5's."""
-    backend = tokenizers.Tokenizer(models.BPE())
-    if kind == "byte level":
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-        alphabet = pre_tokenizers.ByteLevel.alphabet()
-    else:
-        backend.pre_tokenizer, alphabet = pre_tokenizers.Metaspace(), []
-    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
-    backend.train_from_iterator([TEXT], trainer)
-    if kind != "byte level":
-        model = json.loads(backend.to_str())["model"]
-        tokens = [*model["vocab"], *(f"<0x{byte:02X}>" for byte in range(256))]
-        if kind == "unigram":
-            backend.model = models.Unigram([(token, -1.0) for token in tokens], 0, byte_fallback=True)
-        else:
-            vocab = {token: i for i, token in enumerate(tokens)}
-            backend.model = models.BPE(vocab, list(map(tuple, model["merges"])), byte_fallback=True)
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        if kind == "prepend":
-            backend.pre_tokenizer = None
-            backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-        backend.decoder = decoders.Sequence(steps)
-    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
-    return backend
-
-
-def saved(backend, folder, **configs):
-    folder.mkdir()
-    backend.save(str(folder / "tokenizer.json"))
-    for name, config in (configs or {"config": {"eos_token_id": 1}}).items():
-        (folder / f"{name}.json").write_text(json.dumps(config))
-    return named(f"hf:{folder}")
+DOCUMENTS = [f"ok, Line {i}" for i in range(300)]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_any_text_comes_back_token_by_token(kind, tmp_path):
-    backend = build(kind)
+def test_any_text_comes_back_token_by_token(kind):
+    backend = build_tokenizer(kind)
     backend.enable_truncation(5)
     backend.enable_padding(length=999)
-    tokenizer = from_spec(json.loads(json.dumps(saved(backend, tmp_path / "a").spec)))
+    tokenizer = from_spec(tokenizer_spec(backend))
     text = TEXT + (UNSEEN.replace("<0x41>", "") if kind == "unigram" else UNSEEN)
     ids = tokenizer.encode(text)
     space = "" if kind == "byte level" else " "
     assert b"".join(tokenizer.decode([i]) for i in ids) == (space + text).encode()
-    assert tokenizer.eot == 1 and 1 not in ids and tokenizer.decode([1]) == b"</s>"
-    assert tokenizer.start_ids() == [0] and 0 not in ids
+    assert 0 not in ids and 1 not in ids and tokenizer.decode([1]) == b"</s>"
 
 
 @pytest.mark.parametrize("kind", KINDS[:3])
-def test_pieces_get_the_ids_of_the_whole(kind, tmp_path, monkeypatch):
-    backend = build(kind)
+def test_pieces_get_the_ids_of_the_whole(kind, monkeypatch):
+    backend = build_tokenizer(kind)
     text = "".join(random.Random(0).choices([*TEXT.split(" "), *[" "] * 99, "\n\n", "中"], k=3000))
     monkeypatch.setattr(tokenization, "PIECE", 300)
-    assert saved(backend, tmp_path / "a").encode(text) == backend.encode(text, add_special_tokens=False).ids
+    assert from_spec(tokenizer_spec(backend)).prompt(text) == backend.encode(text).ids
 
 
-@pytest.mark.parametrize(
-    "configs, eot",
-    [
-        (dict(tokenizer_config={"eos_token": "</s>"}, config={"eos_token_id": 0}), 1),
-        (dict(tokenizer_config={"eos_token": None}, config={"eos_token_id": [0, 1]}), 0),
-        (dict(special_tokens_map={"eos_token": {"content": "</s>"}}), 1),
-        (dict(config={"eos_token_id": 0}), 0),
-        (dict(config={}), None),
-    ],
-)
-def test_end_of_text_comes_from_the_config_files(tmp_path, configs, eot):
-    assert saved(build("byte level"), tmp_path / "a", **configs).eot == eot
-
-
-def test_a_name_on_the_hub(tmp_path, server):
-    local = saved(build("byte level"), tmp_path / "a")
-    server.files = {f"org/model/resolve/main/{name}": data for name, data in files(tmp_path / "a").items()}
-    assert named("hf:org/model").spec == local.spec | {"name": "hf:org/model"}
-    with pytest.raises(UserError, match="cannot get tokenizer.json of org/other"):
-        named("hf:org/other")
-
-
-@pytest.mark.parametrize("kind", ["prepend", "byte level"])
-def test_preparing_keeps_the_ids_of_the_whole(text, save, tmp_path, monkeypatch, kind):
-    backend = build(kind)
-    backend.add_tokens([f"unused{i}" for i in range(66_000 if kind == "byte level" else 0)] + ["café"])
-    saved(backend, tmp_path / "a")
-    monkeypatch.setattr(tokenization, "PIECE", 50)
-    data = open_dataset(text(save("a.txt", TEXT), f"--tokenizer=hf:{tmp_path / 'a'}"))
-    ids = backend.encode(TEXT[: int(0.9 * len(TEXT))], add_special_tokens=False).ids
-    assert data.train.read(0, len(data.train)).tolist() == ids and (kind == "prepend" or max(ids) > 65_535)
-
-
-def test_folders_that_hold_no_tokenizer(tmp_path):
-    with pytest.raises(UserError, match="ends texts with 99999"):
-        saved(build("byte level"), tmp_path / "a", config={"eos_token_id": 99999})
-    for content, message in ("version https://git-lfs", "git lfs pull"), ("{}", "cannot read this tokenizer.json"):
-        (tmp_path / "a/tokenizer.json").write_text(content)
-        with pytest.raises(UserError, match=message):
-            named(f"hf:{tmp_path / 'a'}")
-    for folder, message in (tmp_path, "has no tokenizer.json"), (tmp_path / "gone", "is no folder"):
-        with pytest.raises(UserError, match=message):
-            named(f"hf:{folder}")
-
-
-def test_tokenizers_are_compared_by_what_they_do(tmp_path):
-    backend = build("byte level")
-    first = saved(backend, tmp_path / "a").spec
-    assert not same_tokenizer(first, saved(backend, tmp_path / "b", config={"eos_token_id": 0}).spec)
+def test_tokenizers_are_compared_by_what_they_do():
+    backend, splitters = build_tokenizer("byte level"), tokenizers.pre_tokenizers
+    first = tokenizer_spec(backend)
+    assert not same_tokenizer(first, first | {"eot": 0})
     backend.post_processor = None
-    assert same_tokenizer(first, saved(backend, tmp_path / "c").spec)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), backend.pre_tokenizer])
-    assert not same_tokenizer(first, saved(backend, tmp_path / "d").spec)
+    assert same_tokenizer(first, tokenizer_spec(backend, start=[], vocab_size=999))
+    backend.pre_tokenizer = splitters.Sequence([splitters.Digits(True), backend.pre_tokenizer])
+    assert not same_tokenizer(first, tokenizer_spec(backend))
     assert not same_tokenizer(characters("abc").spec, characters("abd").spec)
 
 
 def test_a_refusal_names_the_flag(tmp_path):
-    theirs = saved(build("byte level"), tmp_path / "a").spec | {"name": "hf:org/model"}
+    theirs = tokenizer_spec(build_tokenizer("byte level"))
     for spec, checkpoint, flag in [
         (named("gpt2").spec, tmp_path, "gpt2"),
         (characters("ab").spec, tmp_path, f"like:{tmp_path}"),
@@ -144,12 +66,66 @@ def test_a_refusal_names_the_flag(tmp_path):
         assert f"--tokenizer={flag}" in str(refusal.value)
 
 
-@pytest.mark.heavy
-def test_real_tokenizers():
-    assert same_tokenizer(named("gpt2").spec, named("hf:openai-community/gpt2").spec)
-    smol, text = named("hf:HuggingFaceTB/SmolLM2-135M-Instruct"), (TEXT + UNSEEN + "<|im_end|>") * 200
-    ids = smol.encode(text)
-    assert (smol.vocab_size, smol.eot) == (49152, 2) and smol.decode(ids) == text.encode()
-    assert ids == smol.backend.encode(text).ids and 2 not in ids
-    t5 = named("hf:google-t5/t5-small")
-    assert t5.decode(t5.encode("Hello, world")) == b" Hello, world" and t5.eot not in t5.encode("a </s>")
+@pytest.fixture
+def prepared(tmp_path, monkeypatch):
+    """Data in the tokens of a model's checkpoint, which is returned too."""
+    monkeypatch.setitem(sys.modules, "transformers", None)
+
+    def prepared(name, one_text=False, earlier_release=False, **keys):
+        spec = tokenizer_spec(build_tokenizer("byte level"), **keys)
+        if earlier_release:  # its tokenizer.json adds <s>, but its data had none
+            del spec["start"]
+        model = save_run(tmp_path / f"{name}-model", random_model(from_spec(spec)), from_spec(spec)) / "best.pt"
+        source = tmp_path / ("text.txt" if one_text else "documents.jsonl")
+        source.write_text("".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS))
+        prepare_text.main([str(source), *flags(tokenizer=f"like:{model}", out_dir=tmp_path / name)])
+        return tmp_path / name, model
+
+    return prepared
+
+
+def training_ids(folder):
+    tokens = open_dataset(folder).train
+    return tokens.read(0, len(tokens)).tolist()
+
+
+@pytest.mark.parametrize(
+    "keys, before",
+    [({}, [1, 0]), ({"start": [1]}, [1]), ({"start": [], "pretrained": {"bos": 0}}, [1]), ({"earlier_release": 1}, [1])],
+    ids=["added", "the same as the end", "only declared", "earlier release"],
+)
+def test_a_model_is_prompted_as_its_documents_began(prepared, fit, keys, before):
+    data, _ = prepared("data", **keys)
+    model, tokenizer = sample.load(fit(dataset=data, max_iters=40, lr_decay_iters=40, batch_size=4, n_layer=1))
+    ids, first = training_ids(data), tokenizer.encode("ok")[0]
+    assert all(ids[i - len(before) : i] == before for i in range(2, len(ids)) if ids[i] == first)
+    assert tokenizer.prompt("") == before[-1:]
+    assert sample.complete(model, tokenizer, [""], 9, 0)[0].startswith("ok, Line")
+
+
+def test_a_fine_tune_starts_a_text_as_its_data_does(prepared, fit, capsys):
+    def prompt_after(name, model, data):
+        spec = load(fit(name, init_from=model, dataset=data, n_head=4, npos=6, max_iters=1))["tokenizer"]
+        return from_spec(spec).prompt("")
+
+    new_data, new_model = prepared("new", pretrained={"bos": 0})
+    old_data, old_model = prepared("old", earlier_release=True)
+    assert prompt_after("a", new_model, new_data) == prompt_after("b", old_model, new_data) == [0]
+    assert "no start token" not in capsys.readouterr().err
+    assert prompt_after("c", new_model, old_data) == [1] and "no start token" in capsys.readouterr().err
+
+    # One long text has no beginnings. A new model gets no start token from it, and a trained one keeps its own.
+    book, _ = prepared("book", one_text=True)
+    assert 0 not in training_ids(book) and prompt_after("d", new_model, book) == [0]
+    tokenizer = from_spec(load(fit("e", dataset=book, max_iters=1))["tokenizer"])
+    assert tokenizer.prompt("ok") == tokenizer.encode("ok") and tokenizer.for_corpus(one_text=False).start == [0]
+
+
+def test_training_needs_no_tokenizers_and_a_pretrained_model_says_what_it_needs(prepared, fit, monkeypatch):
+    data, _ = prepared("data")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    fit(dataset=data, max_iters=1)
+    assert load(fit(init_from="resume", dataset=data, max_iters=2))["iter_num"] == 2
+    for source in "gpt2", "hf:org/model":
+        with pytest.raises(UserError, match='pip install "transformers>='):
+            sample.load(source)

@@ -3,12 +3,18 @@ import sys
 
 import pytest
 import torch
-from random_models import llama_folder
+from random_models import random_model, save_run, save_theirs
 
-from nanocope import harness, train
+from nanocope import harness, sample, train
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text
+from nanocope.data.tokenization import characters, named
+from nanocope.model import GPT
+from nanocope.training import loading
+from nanocope.training.runtime import DeviceOptions, Runtime
 
+pytestmark = pytest.mark.heavy
+pytest_plugins = ["hf_fixtures"]
 STORY = "The river was quiet that morning, and the naïve boatman sang 中文 to the herons. " * 2
 
 
@@ -26,40 +32,30 @@ def byte_run(tmp_path_factory):
 
 @pytest.mark.parametrize("batch_tokens", [1, 20, 4096])
 def test_scores_do_not_depend_on_the_batch_and_cover_long_texts(byte_run, batch_tokens):
-    cfg = harness.HarnessConfig(out_dir=str(byte_run), tasks=["any"], batch_tokens=batch_tokens, device="cpu")
-    adapter = harness.Adapter(cfg)
+    from nanocope.hf.scorer import Scorer
+
+    scorer = Scorer(loading.load_trained(byte_run), {}, None, batch_tokens, Runtime(DeviceOptions(device="cpu")))
+    model, _ = sample.load(byte_run)
 
     def score(ids, count):
-        scores = adapter.model(torch.tensor([[*ids[:-1]]]))[0][0].log_softmax(1).detach()
+        scores = model(torch.tensor([[*ids[:-1]]]))[0][0].log_softmax(1).detach()
         return sum(float(scores[-i, ids[-i]]) for i in range(1, count + 1))
 
     cases = {
         (b"ab", b"cd"): (score(b"abcd", 2), True),
         (b"ab", b"cx"): (score(b"abcx", 2), False),
-        (b"", b"x"): (score([256, *b"x"], 1), False),
         (b"a", b""): (0, True),
         (b"0123456789ab", b"c"): (score(b"456789abc", 1), True),
         (b"a", b"bxdefabcde"): (score(b"abxdefabc", 8) + score(b"xdefabcde", 2), False),
     }
-    results = adapter._loglikelihood_tokens([(None, [*context], [*rest]) for context, rest in cases])
+    results = scorer._loglikelihood_tokens([(None, [*context], [*rest]) for context, rest in cases])
     assert results == [(pytest.approx(total, abs=1e-4), greedy) for total, greedy in cases.values()]
-
-
-def test_a_llama_has_its_start_token_a_modest_window_and_the_flags_changes(tmp_path):
-    llama_folder(tmp_path, max_position_embeddings=10**7)
-    adapter = harness.Adapter(harness.HarnessConfig(init_from=f"hf:{tmp_path}", tasks=["any"], window=5, device="cpu"))
-    ids = adapter.tok_encode(STORY * 2)
-    assert ids == [adapter.eot_token_id, *adapter.tok_encode(STORY * 2, add_special_tokens=False)] and ids[0] == 0
-    assert (adapter.max_length, adapter.model.config.window) == (2048, 5) and len(ids) > 257
-    scores = adapter.model(torch.tensor([ids]))[0][0, :, : adapter.vocabulary.vocab_size].log_softmax(1).detach()
-    ((total, _),) = adapter._loglikelihood_tokens([(None, [], ids[1:])])
-    assert total == pytest.approx(float(scores[range(len(ids) - 1), ids[1:]].sum()), rel=1e-5)
 
 
 def test_the_command_says_what_it_lacks(byte_run, monkeypatch):
     with pytest.raises(UserError, match="--tasks=hellaswag"):
         harness.main([f"--out_dir={byte_run}"])
-    monkeypatch.setitem(sys.modules, "lm_eval.api.model", None)
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
     with pytest.raises(UserError, match="pip install lm-eval"):
         harness.main([f"--out_dir={byte_run}", "--tasks=hellaswag"])
 
@@ -69,13 +65,6 @@ def test_a_folder_as_json_is_refused_before_any_work(tmp_path):
         harness.main([f"--out_dir={tmp_path}", "--tasks=any", f"--json={tmp_path}"])
 
 
-def test_running_out_of_memory_is_explained(byte_run, monkeypatch):
-    adapter = harness.Adapter(harness.HarnessConfig(out_dir=str(byte_run), tasks=["any"], device="cpu"))
-    monkeypatch.setattr(adapter.model, "hidden", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    with pytest.raises(UserError, match="out of memory. Lower batch_tokens"):
-        adapter._loglikelihood_tokens([(None, [1], [2])])
-
-
 @pytest.fixture
 def local_task(tmp_path, monkeypatch):
     """Write a task's files. lm-eval's own are left out, as they take long to list."""
@@ -83,7 +72,7 @@ def local_task(tmp_path, monkeypatch):
 
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # or it reports each load
     manager = lm_eval.tasks.TaskManager
-    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda: manager(include_defaults=False))
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda **keys: manager(include_defaults=False, **keys))
 
     def write(kind, rows, metric, **keys):
         data, path = tmp_path / f"{kind}.jsonl", tmp_path / f"{kind}.yaml"
@@ -97,43 +86,78 @@ def local_task(tmp_path, monkeypatch):
     return write
 
 
-@pytest.mark.heavy
-def test_gpt2_scores_as_with_the_hugging_face_back_end(local_task):
+@pytest.mark.parametrize("kind", ["start token", "declared start token", "bytes"])
+def test_scores_are_those_of_lm_evals_hugging_face_back_end(kind, local_task, transformers, exported, tmp_path):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
 
+    if kind == "bytes":
+        source, folders = save_run(tmp_path, random_model(named("byte")), named("byte")) / "best.pt", ["to"]
+    else:
+        save_theirs(tmp_path / "theirs", adds_start=kind == "start token")
+        source, folders = f"hf:{tmp_path / 'theirs'}", ["theirs", "to"]
+    exported(source)
     questions = [
-        {"q": "The capital of France is", "options": ["Paris", "a small banana"], "a": 0},
-        {"q": "One, two, three,", "options": ["ten", "four"], "a": 1},
+        {"q": "The capital of France is", "options": ["Paris", "a banana"], "a": 0},
         {"q": STORY + "He was a ", "options": ["heron", "boatman"], "a": 1},
         {"q": "", "options": ["Hello", "world"], "a": 0},
     ]
-    prompts = [{"q": "One, two, three,", "a": " four"}, {"q": STORY, "a": "no"}]
+    prompts = [{"q": "One, two,", "a": " four"}, {"q": STORY, "a": "no"}]
     tasks = [
         local_task("multiple_choice", questions, "acc", doc_to_choice="options"),
         local_task("loglikelihood_rolling", [{"q": "", "a": STORY}, {"q": "", "a": "Hi."}], "bits_per_byte"),
         local_task("generate_until", prompts, "exact_match", generation_kwargs={"until": [","], "max_gen_toks": 6}),
     ]
-    # So short a window that the story is cut, and rolls, in both
-    ours = harness.main([f"--tasks={','.join(tasks)}", "--init_from=gpt2", "--max_length=24", "--device=cpu"])
-    reference = HFLM("openai-community/gpt2", device="cpu", max_length=24)
-    theirs = lm_eval.simple_evaluate(reference, tasks=tasks, task_manager=lm_eval.tasks.TaskManager())
 
-    def answers(results, kind):
-        return [sample["filtered_resps"] for sample in results["samples"][kind]]
+    def answers(results, name):
+        return sum((sample["filtered_resps"] for sample in results["samples"][name]), [])
 
-    for kind in "multiple_choice", "loglikelihood_rolling":
-        a, b = (torch.tensor(sum(answers(results, kind), [])) for results in (ours, theirs))
-        print(f"{kind}: largest difference {(a - b).abs().max():.1e}")
-        torch.testing.assert_close(a, b, atol=1e-3, rtol=0)
-    assert answers(ours, "generate_until") == answers(theirs, "generate_until")
-    assert answers(ours, "generate_until")[0] == [" four"]
-    for kind, metrics in theirs["results"].items():
-        (name,) = (key for key in metrics if key.endswith(",none") and "stderr" not in key)
-        assert ours["results"][kind][name] == pytest.approx(metrics[name], rel=1e-4)
+    # So short a window that the story is cut, and rolls
+    ours = harness.main([f"--tasks={','.join(tasks)}", f"--init_from={source}", "--max_length=24", "--device=cpu"])
+    for folder in folders:
+        reference = HFLM(str(tmp_path / folder), device="cpu", max_length=24, trust_remote_code=True)
+        theirs = lm_eval.simple_evaluate(reference, tasks=tasks, task_manager=lm_eval.tasks.TaskManager())
+        for name in "multiple_choice", "loglikelihood_rolling":
+            a, b = (torch.tensor(answers(results, name)) for results in (ours, theirs))
+            torch.testing.assert_close(a, b, atol=1e-3, rtol=0)
+        assert answers(ours, "generate_until") == answers(theirs, "generate_until") != ["", ""]
+
+    # An empty context is an empty prompt.
+    model, tokenizer = sample.load(source)
+    ids = tokenizer.prompt("") + tokenizer.encode(" world")
+    scores = model(torch.tensor([ids[:-1]]))[0][0, :, : tokenizer.vocab_size].log_softmax(1).detach()
+    assert answers(ours, "multiple_choice")[-1][0] == pytest.approx(scores[range(len(scores)), ids[1:]].sum(), abs=1e-3)
 
 
-@pytest.mark.heavy
+def test_a_local_group(byte_run, local_task, tmp_path):
+    local_task("multiple_choice", [{"q": "abcde", "a": 0}], "acc", doc_to_choice=["f", "x"], target_delimiter="")
+    group = tmp_path / "group.yaml"
+    group.write_text("group: mine\ntask: [multiple_choice]\naggregate_metric_list: [{metric: acc}]\n")
+    assert harness.main([f"--out_dir={byte_run}", f"--tasks={group}"])["results"]["mine"]["acc,none"] == 1
+    group.write_text("group: mine\ntask: [lost]\n")
+    with pytest.raises(UserError, match="the names in a group"):
+        harness.main([f"--out_dir={byte_run}", f"--tasks={group}"])
+
+
+def test_a_model_of_characters_and_what_it_cannot_do(local_task, tmp_path, monkeypatch):
+    def run(text, *flags):
+        task = local_task("loglikelihood_rolling", [{"q": "", "a": text}], "bits_per_byte")
+        return harness.main([f"--out_dir={tmp_path}", f"--tasks={task}", *flags])["samples"]["loglikelihood_rolling"]
+
+    tokenizer = characters("abc")
+    model, ids = random_model(tokenizer, pos="abs"), torch.tensor([[0, 2, 0, 1]])
+    save_run(tmp_path, model, tokenizer)
+    expected = model(ids[:, :-1])[0][0, :, :3].log_softmax(1)[range(3), ids[0, 1:]].sum().item()
+    assert run("cab")[0]["filtered_resps"] == [pytest.approx(expected, abs=1e-4)]
+    with pytest.raises(UserError, match="'x'.*\n.*a model of bytes"):
+        run("cabx")
+    with pytest.raises(UserError, match="more than this model's 32 absolute positions"):
+        run("cab", "--max_length=33")
+    monkeypatch.setattr(GPT, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(UserError, match="out of memory. Lower batch_tokens"):
+        run("cab")
+
+
 def test_a_trained_checkpoint_and_the_flags(byte_run, local_task, tmp_path, capsys):
     rows = [{"q": "fab", "a": "cde"}, {"q": "cd", "a": "e"}, {"q": "a", "a": "wrong"}]
     task = local_task("generate_until", rows, "exact_match", generation_kwargs={"until": ["", "fa"]})
@@ -145,7 +169,6 @@ def test_a_trained_checkpoint_and_the_flags(byte_run, local_task, tmp_path, caps
     assert all("\n\n" in sample["arguments"][0][0] for sample in results["samples"]["generate_until"])
 
 
-@pytest.mark.heavy
 def test_bad_tasks_are_explained(byte_run, local_task, tmp_path):
     lost = local_task("loglikelihood_rolling", [], "bits_per_byte")
     (tmp_path / "loglikelihood_rolling.jsonl").unlink()

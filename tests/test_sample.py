@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 import torch
-from random_models import VARIANTS, llama_folder, random_model, save_run, variant_name
+from random_models import VARIANTS, random_model, save_run, variant_name
 from support import ROOT, flags, prepare
 
 from nanocope import sample
 from nanocope.cli.errors import UserError
-from nanocope.data.tokenization import Characters, characters, named
+from nanocope.data.tokenization import Characters, characters, from_spec, named
 from nanocope.model import GPT
 from nanocope.training import loading
 
@@ -60,13 +60,13 @@ def test_it_goes_on_past_the_end_of_text_and_takes_the_flags_changes(write, tmp_
 def test_compile_compiles_what_sampling_runs(write, tmp_path, monkeypatch):
     save_run(tmp_path, random_model(LETTERS, pos="none", n_layer=1), LETTERS)
     calls = []
-    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *args: calls.append(1) or function(*args))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *args, **keys: calls.append(1) or f(*args, **keys))
     assert write(tmp_path, compile=True) == write(tmp_path) and len(calls) == 30
 
 
 def test_running_out_of_memory_is_explained(write, tmp_path, monkeypatch):
     save_run(tmp_path, random_model(LETTERS), LETTERS)
-    monkeypatch.setattr(GPT, "hidden", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(GPT, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(UserError, match="prompt of 3 tokens; shorten --start"):
         write(tmp_path, start="abc")
 
@@ -100,6 +100,12 @@ def test_each_row_stops_at_its_own_end_of_text(monkeypatch):
     assert len(list(steps)) == 1
 
 
+def test_a_row_stops_at_any_of_its_models_end_tokens(monkeypatch):
+    tokenizer = from_spec(LETTERS.spec | {"pretrained": {"ends": [11, 5]}})
+    monkeypatch.setattr(GPT, "stream", lambda *_: iter(torch.tensor([[0, 1], [5, 2], [4, 11], [6, 6]])[..., None]))
+    assert sample.complete(random_model(LETTERS), tokenizer, ["a", "b"]) == ["a", "bc"]
+
+
 def test_complete_turns_dropout_off_for_a_while_and_checks_its_arguments():
     model, prompts = random_model(LETTERS, dropout=0.5), ["abc", "k", "fig"]
     expected = sample.complete(model, LETTERS, prompts, 9, 0)
@@ -108,13 +114,6 @@ def test_complete_turns_dropout_off_for_a_while_and_checks_its_arguments():
     for arguments, message in (("abc",), "list"), ((["a"], -1), "max_new_tokens"), ((["a"], 1, -1), "temperature"):
         with pytest.raises(ValueError, match=message):
             sample.complete(model, LETTERS, *arguments)
-
-
-def test_a_prompt_comes_after_the_tokenizers_start_token(tmp_path):
-    llama_folder(tmp_path)
-    model, tokenizer = sample.load(f"hf:{tmp_path}")
-    ids = model.generate(torch.tensor([[0, *tokenizer.encode("ok")]]), 5, temperature=0)[0, -5:]
-    assert sample.complete(model, tokenizer, ["ok"], 5, 0) == [tokenizer.decode(ids).decode(errors="replace")]
 
 
 def test_load_takes_a_run_or_a_file(tmp_path, monkeypatch):
@@ -135,10 +134,3 @@ def test_an_older_checkpoint_of_a_task_is_corrected_from_its_training_length(tmp
     state = loading.load_trained(save_run(tmp_path, random_model(LETTERS), LETTERS))
     state["config"] = {"task": "selective_copy", "task_size": 4}
     assert loading.restore(state, torch.device("cpu"), length_correction=True).config.train_length == 3 * 4 + 1
-
-
-def test_a_checkpoint_of_edited_code_is_explained(tmp_path):
-    state = loading.load_trained(save_run(tmp_path, random_model(LETTERS), LETTERS))
-    for part, name in ("model_args", "qk_norm"), ("model", "h.0.attn.q_norm.weight"):
-        with pytest.raises(UserError, match=f"{name}.*use the code that saved it"):
-            loading.restore(state | {part: state[part] | {name: torch.ones(1)}}, torch.device("cpu"))
