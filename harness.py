@@ -1,7 +1,6 @@
 """Run tasks of EleutherAI's lm-eval, such as HellaSwag, on a checkpoint."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,17 +33,27 @@ class HarnessConfig(DeviceOptions, loading.SourceOptions):
         checks.output_file(self, "json")
 
 
+def group_in(path: Path) -> str:
+    """The name of the group that a YAML file defines, if it does."""
+    import yaml
+
+    return yaml.load(path.read_bytes(), yaml.BaseLoader).get("group", "") if path.is_file() else ""
+
+
 def load_tasks(names: list[str]) -> Any:
     """lm-eval's manager, which has loaded them."""
-    # A group names its tasks, whose files lie in or below its folder.
-    paths = [Path(name).expanduser() for name in names]
-    groups = [path for path in paths if path.is_file() and re.search(rb"\bgroup\W?\s*:", path.read_bytes())]
-    manager = extra("lm_eval.tasks").TaskManager(include_path=[path.resolve().parent for path in groups])
-    for name, path in zip(names, paths, strict=True):
-        known = name in manager.all_tasks or path.is_file()
-        require(known, f"tasks: {name!r} is neither a task of lm-eval nor a YAML file; see `lm-eval ls tasks`")
+    from lm_eval.tasks import TaskManager
+
     try:
-        tasks = manager.load(names)
+        # lm-eval finds a group only by its name, and its tasks by theirs. So let it search the group's folder.
+        paths = [Path(name).expanduser() for name in names]
+        manager = TaskManager(include_path=[path.resolve().parent for path in paths if group_in(path)])
+        for name, path in zip(names, paths, strict=True):
+            known = name in manager.all_tasks or path.is_file()
+            require(known, f"{name!r} is neither a task of lm-eval nor a YAML file; see `lm-eval ls tasks`")
+        tasks = manager.load([group_in(path) or name for name, path in zip(names, paths, strict=True)])
+    except UserError:
+        raise
     except Exception as error:  # a task's file, its code and its data set's loader may raise anything
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
         advice = "Check their files, the names in a group, and that their data can be read or downloaded"

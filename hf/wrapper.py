@@ -111,12 +111,13 @@ class ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         self.generation_config.suppress_tokens = None  # the padding ids of an earlier export
         return embeddings
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **inputs: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:  # it must be "kwargs"
         """Beyond its absolute positions a model reads the last block_size tokens anew, as in GPT.stream."""
-        size, mask = self.gpt.config.block_size, inputs.get("attention_mask")
+        size, mask = self.gpt.config.block_size, kwargs.get("attention_mask")
         if self.gpt.wpe is None or input_ids.size(1) <= size:
-            return super().prepare_inputs_for_generation(input_ids, **inputs)
-        return {"input_ids": input_ids[:, -size:], "attention_mask": None if mask is None else mask[:, -size:]}
+            return super().prepare_inputs_for_generation(input_ids, **kwargs)
+        mask = None if mask is None else mask[:, -size:]
+        return {"input_ids": input_ids[:, -size:], "attention_mask": mask, "logits_to_keep": 1}
 
     def forward(
         self,

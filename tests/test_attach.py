@@ -72,7 +72,9 @@ def test_trainer_trains_it_and_resumes(transformers, family, tmp_path):
         model, tables = with_cope(their_model(family))
         keys = dict(max_steps=4, save_steps=2, learning_rate=1e-2, label_smoothing_factor=0.1, use_cpu=True)
         options = transformers.TrainingArguments(tmp_path / name, gradient_checkpointing=True, report_to=[], **keys)
-        rows = [dict(input_ids=ids, labels=ids, attention_mask=mask) for ids, mask in zip(IDS, MASK.flip(1), strict=True)]
+        rows = [
+            dict(input_ids=ids, labels=ids, attention_mask=mask) for ids, mask in zip(IDS, MASK.flip(1), strict=True)
+        ]
         before = model(IDS, labels=IDS).loss
         transformers.Trainer(model, options, train_dataset=rows).train(resume)
         assert model.eval()(IDS, labels=IDS).loss < before - 0.5 and all(table.any() for table in tables)

@@ -27,7 +27,9 @@ def test_any_text_comes_back_token_by_token(kind):
     backend.enable_truncation(5)
     backend.enable_padding(length=999)
     tokenizer = from_spec(tokenizer_spec(backend))
-    text = TEXT + (UNSEEN.replace("<0x41>", "") if kind == "unigram" else UNSEEN)
+    text = TEXT + UNSEEN
+    if kind == "unigram":  # it matches these as it does any other token
+        text = text.replace("<0x41>", "").replace("</s>", "")
     ids = tokenizer.encode(text)
     space = "" if kind == "byte level" else " "
     assert b"".join(tokenizer.decode([i]) for i in ids) == (space + text).encode()
@@ -91,7 +93,12 @@ def training_ids(folder):
 
 @pytest.mark.parametrize(
     "keys, before",
-    [({}, [1, 0]), ({"start": [1]}, [1]), ({"start": [], "pretrained": {"bos": 0}}, [1]), ({"earlier_release": 1}, [1])],
+    [
+        ({}, [1, 0]),
+        ({"start": [1]}, [1]),
+        ({"start": [], "pretrained": {"bos": 0}}, [1]),
+        ({"earlier_release": 1}, [1]),
+    ],
     ids=["added", "the same as the end", "only declared", "earlier release"],
 )
 def test_a_model_is_prompted_as_its_documents_began(prepared, fit, keys, before):

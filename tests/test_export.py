@@ -22,6 +22,7 @@ from nanocope.hf.tokenizer_json import backend_of
 pytestmark = pytest.mark.heavy
 pytest_plugins = ["hf_fixtures"]
 BYTES = named("byte")
+RELEASED_LOGITS = [0.127447, -1.746756, 0.316157, 1.411003]  # as the release that wrote the fixture computed them
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content }}<|turn|>{% endfor %}"
 STEPS = flags(block_size=16, batch_size=2, gradient_accumulation_steps=1, max_iters=2, warmup_iters=0, eval_iters=1)
 
@@ -203,7 +204,7 @@ def test_an_earlier_releases_checkpoint_gets_no_start_token_in_its_export(export
 def test_an_earlier_releases_export_opens(load_folder, tmp_path):
     folder = ROOT / "tests/fixtures/v1/export"
     theirs, tokenizer = load_folder(folder)
-    ids, expected = tokenizer("a bad cafe", return_tensors="pt").input_ids, torch.tensor(EXPECTED)
+    ids, expected = tokenizer("a bad cafe", return_tensors="pt").input_ids, torch.tensor(RELEASED_LOGITS)
     theirs.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     for source in folder, tmp_path:
@@ -242,7 +243,9 @@ AutoModelForCausalLM.from_pretrained("stock", trust_remote_code=True).save_pretr
 def test_an_edited_model_is_fine_tuned_and_exported_and_other_code_refuses_it(load_folder, tmp_path):
     clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "out*", "*.bin", "tests"))
     code = (clone / "model.py").read_text("utf-8")
-    (clone / "model.py").write_text(code.replace("    n_layer:", "    gain: bool = False\n    n_layer:", 1) + EDIT, "utf-8")
+    (clone / "model.py").write_text(
+        code.replace("    n_layer:", "    gain: bool = False\n    n_layer:", 1) + EDIT, "utf-8"
+    )
     shutil.copytree(ROOT / "tests/fixtures/v1/export", clone / "stock")
     save_theirs(clone / "gpt2", "gpt2")
     (clone / "text.txt").write_text(TEXT * 9, "utf-8")

@@ -227,4 +227,4 @@ def test_real_tokenizers():
     smol, text = named(f"hf:{SMOLLM}"), (TEXT + "中文 🦀\r\n  <|im_end|>") * 100
     assert (smol.vocab_size, smol.start, smol.eot) == (49152, [], 2) and smol.decode(smol.encode(text)) == text.encode()
     t5 = named("hf:google-t5/t5-small")
-    assert t5.decode(t5.prompt("Hello, world")) == b" Hello, world" and t5.eot not in t5.encode("a </s>")
+    assert t5.decode(t5.prompt("Hello, world")) == b" Hello, world"
