@@ -16,7 +16,7 @@ from nanocope import cope, model
 from nanocope.cli.errors import require
 from nanocope.model import GPT, GPTConfig, KVCache
 
-RELEASED_CODE = "000000000000"  # the hash of this release, which also computes the exports of all earlier ones
+RELEASED_CODE = "9f4428e30444"  # the hash of this release, which also computes the exports of all earlier ones
 NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states"
 
 

@@ -158,7 +158,7 @@ def test_trainer_adds_tokens_recomputes_and_resumes(pair, trainer, load_folder, 
     model, tokenizer = load_folder(tmp_path / "saved")
     ids = model.generate(**tokenizer("ab", return_tensors="pt"), max_new_tokens=3)[0]
     assert tokenizer.decode(ids) == "ab<tool>cd"
-    assert sample.complete(*sample.load(f"hf:{tmp_path / 'saved'}"), ["ab", "b<tool>"], 2, 0) == ["<tool>c", "cd"]
+    assert sample.complete(*sample.load(f"hf:{tmp_path / 'saved'}"), ["ab", "xab<tool>"], 2, 0) == ["<tool>c", "cd"]
 
 
 @pytest.mark.parametrize("adds_start", [True, False])

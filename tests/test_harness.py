@@ -126,7 +126,9 @@ def test_scores_are_those_of_lm_evals_hugging_face_back_end(kind, local_task, tr
     model, tokenizer = sample.load(source)
     ids = tokenizer.prompt("") + tokenizer.encode(" world")
     scores = model(torch.tensor([ids[:-1]]))[0][0, :, : tokenizer.vocab_size].log_softmax(1).detach()
-    assert answers(ours, "multiple_choice")[-1][0] == pytest.approx(scores[range(len(scores)), ids[1:]].sum(), abs=1e-3)
+    assert answers(ours, "multiple_choice")[-1][0] == pytest.approx(
+        scores[range(len(scores)), ids[1:]].sum().item(), abs=1e-3
+    )
 
 
 def test_a_local_group(byte_run, local_task, tmp_path):
@@ -160,7 +162,7 @@ def test_a_model_of_characters_and_what_it_cannot_do(local_task, tmp_path, monke
 
 def test_a_trained_checkpoint_and_the_flags(byte_run, local_task, tmp_path, capsys):
     rows = [{"q": "fab", "a": "cde"}, {"q": "cd", "a": "e"}, {"q": "a", "a": "wrong"}]
-    task = local_task("generate_until", rows, "exact_match", generation_kwargs={"until": ["", "fa"]})
+    task = local_task("generate_until", rows, "exact_match", generation_kwargs={"until": ["fa"]})
     out = tmp_path / "results.json"
     harness.main([f"--out_dir={byte_run}", f"--tasks={task}", "--limit=2", f"--json={out}"])
     assert json.loads(out.read_text())["generate_until"]["exact_match,none"] == 1
