@@ -56,7 +56,7 @@ def last_save(out_dir: Path) -> int:
 
 def unused(path: Path) -> Path:
     """The first of path-2, path-3 and so on that does not exist."""
-    names = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    names = (path.with_name(f"{path.stem}-{number}{path.suffix}") for number in itertools.count(2))
     return next(name for name in names if not name.exists())
 
 

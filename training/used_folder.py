@@ -73,15 +73,16 @@ def undo_later_steps(out_dir: Path, state: RunState, resumed_from: Path) -> None
 
 def measure_best(out_dir: Path, state: RunState, data: Data, rt: Runtime) -> float:
     """The loss of best.pt on the windows that the run evaluates on now. Each data has a best.pt of its own."""
-    best, earlier = out_dir / "best.pt", out_dir / f"earlier-best-{state.data}.pt"
+    best, earlier = out_dir / "best.pt", sorted(out_dir.glob("earlier-best-*.pt"))
     model, alone, batch_size = copy.deepcopy(state.model), copy.copy(rt), state.config["batch_size"]
     alone.world = 1  # the other ranks are not here
     try:
-        if best.exists() and (its_data := loading.read(best).get("data", state.data)) != state.data:
-            aside = best.replace(out_dir / f"earlier-best-{its_data}.pt")
+        if best.exists() and loading.read(best).get("data", state.data) != state.data:
+            aside = best.rename(unused(out_dir / "earlier-best.pt"))
             print(f"best.pt belongs to other data, and is now {aside}", flush=True)
-        if earlier.exists() and not best.exists():
-            earlier.rename(best)
+        for path in earlier:
+            if not best.exists() and loading.read(path).get("data") == state.data:
+                path.rename(best)
         loading.load_weights(model, loading.read(best)["model"], str(best))
     except UserError:  # there is none, or it is damaged
         return math.inf
