@@ -1,5 +1,6 @@
 """Checks that a dataclass of options makes on itself."""
 
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
@@ -42,4 +43,5 @@ def output_file(options: object, name: str) -> None:
         require(path.parent.is_dir(), f"{name}={text} is in a folder that does not exist")
         require(not path.is_dir(), f"{name}={text} is a folder; name a file")
         in_a_run = any((path.parent / sign).exists() for sign in ("ckpt.pt", "best.pt", ".lock"))
-        require(not (in_a_run and any(map(path.match, RUN_FILES))), f"{name}={text} is a run's own file; name another")
+        is_its_own = any(fnmatch(path.name.lower(), pattern) for pattern in RUN_FILES)  # macOS ignores the case
+        require(not (in_a_run and is_its_own), f"{name}={text} is a run's own file; name another")

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
-from support import ROOT, log, python
+from support import ROOT, TINY, flags, log, python
 
+from nanocope import train
 from nanocope.training import logs
 
 pytest_plugins = ["support"]
@@ -20,8 +22,8 @@ def imported():
     return [module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "nanocope"]
 
 train.main([*sys.argv[1:], "--max_iters=1"])
-train.main([*sys.argv[1:], "--max_iters=2", "--init_from=resume"])
 to_train = imported()
+train.main([*sys.argv[1:], "--max_iters=2", "--init_from=resume"])
 
 from nanocope import sample
 
@@ -30,8 +32,10 @@ print(json.dumps([to_train, imported()]))
 """
 
 
-def test_a_copy_without_the_extras_trains_resumes_and_samples(run_flags, tmp_path):
-    core = tmp_path / "nanocope"
+@pytest.fixture(scope="module")
+def copy(dataset, tmp_path_factory):
+    """A copy of the core that has trained, resumed and sampled. With it, what training imported, and what all did."""
+    core = tmp_path_factory.mktemp("core") / "nanocope"
     for folder in "cli", "kernels", "training":
         shutil.copytree(ROOT / folder, core / folder, ignore=shutil.ignore_patterns("demo.py", "wrapper.py"))
     (core / "data").mkdir()
@@ -41,16 +45,38 @@ def test_a_copy_without_the_extras_trains_resumes_and_samples(run_flags, tmp_pat
     (core / "__init__.py").touch()
     with (core / "model.py").open("a") as file:
         file.write("# my edit\n")
+    output = python("-c", TRAIN_RESUME_SAMPLE, *flags(**TINY, dataset=dataset), cwd=core.parent, env={"PYTHONPATH": ""})
+    return core, *json.loads(output.splitlines()[-1])
 
-    output = python("-c", TRAIN_RESUME_SAMPLE, *run_flags(), cwd=tmp_path, env={"PYTHONPATH": ""})
-    to_train, in_all = json.loads(output.splitlines()[-1])
-    assert all(Path(path).is_relative_to(core) for path in in_all)  # and none came from an installed copy
-    lines = {path.removeprefix(str(core)): Path(path).read_bytes().count(b"\n") for path in to_train}
-    assert sum(lines.values()) <= 3600, lines
 
-    # This copy has no git, so the run keeps all that it imported.
-    run = log(tmp_path / "out")[0]["run"]
-    assert run["commit"] is None and "\n+# my edit\n" in (tmp_path / "out" / run["diff"]).read_text("utf-8")
+def test_training_resuming_and_sampling_need_none_of_the_extras(copy):
+    core, _, imported = copy
+    assert [path for path in imported if not Path(path).is_relative_to(core)] == []  # from an installed nanocope
+
+
+def test_a_plain_run_imports_few_lines(copy):
+    core, imported, _ = copy
+    lines = {path.removeprefix(str(core)): Path(path).read_bytes().count(b"\n") for path in imported}
+    assert sum(lines.values()) <= 3600, str(lines)
+
+
+def test_without_git_a_run_keeps_all_that_it_imported(copy):
+    out = copy[0].with_name("out")
+    run = log(out)[0]["run"]
+    assert run["commit"] is None and "\n+# my edit\n" in (out / run["diff"]).read_text("utf-8")
+
+
+def test_the_gpt2_recipe_needs_no_network_no_vocabulary_and_no_other_program(tmp_path, monkeypatch):
+    for split in "train", "val":
+        np.arange(50000, 50200, dtype=np.uint16).tofile(tmp_path / f"{split}.bin")
+    (tmp_path / "meta.json").write_text('{"version": 1, "dtype": "uint16", "tokenizer": "gpt2"}')
+    monkeypatch.setattr("socket.socket", None)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("nanocope.data.tokenization.encoding", None)
+    smaller = flags(**TINY | dict(n_embd=8, dataset=tmp_path, out_dir=tmp_path / "out", init_from="auto"))
+    for steps in 1, 2:
+        train.main(["config/train_gpt2.py", *smaller, f"--max_iters={steps}"])
+    assert [line["step"] for line in log(tmp_path / "out")] == [0, 1, 2]
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

@@ -294,10 +294,20 @@ def test_format_version_1_opens_and_continues(tmp_path, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "name, losses",  # of the next three steps, from the releases that saved them: 0364cf6 and 036e253
+    [("run", [1.656004, 1.660522, 1.586766]), ("llama-run", [1.278010, 1.295780, 1.255804])],
+)
+def test_a_run_of_an_earlier_release_goes_on_as_it_would_have_there(tmp_path, name, losses):
+    out = shutil.copytree(ROOT / "tests/fixtures/v1", tmp_path / "v1") / name
+    resume(out, dataset=out.parent / "data", device="cpu", max_iters=33, log_interval=1)
+    assert [loss for _, loss in curve(out)[-3:]] == pytest.approx(losses, abs=1e-5)
+
+
 def test_no_command_may_write_over_a_runs_file(fit, tmp_path):
     out = fit(max_iters=1, keep_interval=1)
     (tmp_path / "link.json").symlink_to(out / "log.jsonl")
-    for path in *used_folder.run_files(out), tmp_path / "link.json":
+    for path in *used_folder.run_files(out), tmp_path / "link.json", out / "LOG.jsonl":
         with pytest.raises(UserError, match="a run's own file"):
             checks.output_file(SimpleNamespace(json=str(path)), "json")
     for path in out / "scores.json", tmp_path / "log.jsonl":

@@ -1,5 +1,6 @@
 import math
 import random
+import signal
 import sys
 from unittest.mock import Mock
 
@@ -175,13 +176,16 @@ def test_wandb_hears_how_a_run_ended_and_that_going_back_is_another_run(fit, mon
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
     out = fit(max_iters=2, keep_interval=1, wandb_log=True)
     resume(out, from_step=1)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        change_the_loss(patch, lambda loss: signal.raise_signal(signal.SIGTERM) or loss)
+        fit("stopped", wandb_log=True)
     change_the_loss(monkeypatch, lambda loss: 1 / 0)
     for run in out, out / "undone-2":
         with pytest.raises(ZeroDivisionError):
             resume(run, max_iters=3)
-    first, back, back_resumed, first_resumed = (call.kwargs["id"] for call in wandb.init.call_args_list)
+    first, back, _, back_resumed, first_resumed = (call.kwargs["id"] for call in wandb.init.call_args_list)
     assert first == first_resumed != back == back_resumed  # wandb drops steps that a run has had
-    assert [call.kwargs["exit_code"] for call in wandb.init.return_value.finish.call_args_list] == [0, 0, 1, 1]
+    assert [call.kwargs["exit_code"] for call in wandb.init.return_value.finish.call_args_list] == [0, 0, 1, 1, 1]
 
 
 @pytest.mark.heavy

@@ -125,26 +125,13 @@ def announce(state: RunState, notes: list[str], compiled: bool, rt: Runtime) -> 
     return facts | {"attention_reason": choice.reason}
 
 
-def cut_log(path: Path, step: int) -> None:
-    """Keep the whole records up to this step. Later steps are about to be made again."""
-    partial = path.with_name(path.name + ".partial")
-    with path.open("rb") as old, partial.open("wb") as new:
-        for line in old:
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                if json.loads(line)["step"] <= step:
-                    new.write(line.strip() + b"\n")
-    partial.replace(path)
-
-
 class Log(contextlib.AbstractContextManager):
     """A line of log.jsonl for each logged step. Every figure in it also goes to the screen and to wandb."""
 
     def __init__(self, state: RunState, resumed: bool, facts: dict[str, Any], rt: Runtime) -> None:
         config, out_dir = state.config, Path(state.config["out_dir"])
         path = out_dir / "log.jsonl"
-        if path.exists() and resumed:
-            cut_log(path, state.step)
-        elif path.exists():  # a run that never saved may have left it
+        if path.exists() and not resumed:  # a run that never saved may have left it
             require(re.match(rb'{"step": 0,|$', path.read_bytes()), f"{path} is no run's log; choose another --out_dir")
         if diff := code_diff():
             facts = facts | {"diff": f"code-{hashlib.sha256(diff).hexdigest()[:8]}.diff"}
@@ -161,7 +148,8 @@ class Log(contextlib.AbstractContextManager):
             self.bar = tqdm(total=config["max_iters"], initial=state.step, file=sys.stdout, dynamic_ncols=True)
         peak = peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
         self.speed_limit = peak and rt.world * peak / flops_per_token(state.model)  # tokens/s at 100% MFU
-        self.first_step, self.steps, self.started = state.step, config["max_iters"], time.perf_counter()
+        self.state, self.steps = state, config["max_iters"]
+        self.first_step, self.started = state.step, time.perf_counter()
         self.file = path.open("ab" if resumed else "wb")  # noqa: SIM115
 
     def write(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
@@ -198,6 +186,6 @@ class Log(contextlib.AbstractContextManager):
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self.file.close()
         if self.wandb:
-            self.wandb.finish(exit_code=1 if failure else 0)
+            self.wandb.finish(exit_code=1 if failure or self.state.step < self.steps else 0)
         if self.bar is not None:
             self.bar.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import math
 import shutil
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ def taking_over(state: RunState, data: Data, resumed_from: Path | None, rt: Runt
     out_dir = Path(state.config["out_dir"])
     if resumed_from:
         undo_later_steps(out_dir, state, resumed_from)
+        cut_log(out_dir / "log.jsonl", state.step)
         state.best_val_loss = measure_best(out_dir, state, data, rt)
         yield
         return
@@ -69,6 +71,18 @@ def undo_later_steps(out_dir: Path, state: RunState, resumed_from: Path) -> None
         path.rename(aside / path.name)
     checkpoint.save(out_dir / "ckpt.pt", state.whole())
     print(f"Going back to step {state.step}. The later states and their log are in {aside}", flush=True)
+
+
+def cut_log(path: Path, step: int) -> None:
+    """Keep the whole records up to this step. Later steps are about to be made again."""
+    partial = path.with_name(path.name + ".partial")
+    path.touch()
+    with path.open("rb") as old, partial.open("wb") as new:
+        for line in old:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                if json.loads(line)["step"] <= step:
+                    new.write(line.strip() + b"\n")
+    partial.replace(path)
 
 
 def measure_best(out_dir: Path, state: RunState, data: Data, rt: Runtime) -> float:
