@@ -139,7 +139,7 @@ def make_optimizers(model: GPT, cfg: TrainConfig) -> list[torch.optim.Optimizer]
 
 def compiles(cfg: TrainConfig, rt: Runtime) -> bool:
     if cfg.compile is None:
-        return rt.should_compile and cfg.sequence_parallel == 1
+        return rt.gpu is not None and rt.gpu.can_compile and cfg.sequence_parallel == 1
     return cfg.compile
 
 

@@ -18,7 +18,7 @@ from support import TEXT, flags, load, log, prepare
 
 from nanocope import train
 from nanocope.cli.errors import UserError
-from nanocope.training import checkpoint, loading
+from nanocope.training import checkpoint, loading, used_folder
 
 RECIPE = """
 n_layer = n_head = 1
@@ -130,7 +130,7 @@ class Life:
         self.extend()
 
     def move_the_project(self):
-        self.root = self.root.rename(checkpoint.unused(self.root))
+        self.root = self.root.rename(used_folder.unused(self.root))
         os.chdir(self.root)
         self.extend()
 

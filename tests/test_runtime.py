@@ -1,22 +1,25 @@
 """Choosing a GPU, with the card and the build of torch faked."""
 
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 from nanocope.cli.errors import UserError
+from nanocope.model import GPT, GPTConfig
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 
 @pytest.fixture
 def card(monkeypatch):
-    def card(capability, failure=None):
+    def card(capability, failure=None, name="Card"):
         chosen = []
         monkeypatch.setattr(torch, "ones", Mock(side_effect=failure))
-        fakes = dict(device_count=lambda: 2, set_device=chosen.append, get_device_capability=lambda _: capability)
-        for name, fake in fakes.items():
-            monkeypatch.setattr(torch.cuda, name, fake)
+        facts = SimpleNamespace(name=name, major=capability[0], total_memory=16e9)
+        fakes = dict(device_count=lambda: 2, set_device=chosen.append, get_device_properties=lambda _: facts)
+        for function, fake in fakes.items():
+            monkeypatch.setattr(torch.cuda, function, fake)
         return chosen
 
     return card
@@ -32,7 +35,7 @@ def test_a_gpu_decides_the_precision_and_each_rank_takes_its_own(capability, dty
     rt = Runtime(DeviceOptions())
     assert (rt.dtype, rt.device, chosen) == (dtype, torch.device("cuda:1"), [1])
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert not rt.should_compile
+    assert not rt.gpu.can_compile and rt.memory == 16e9
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,16 @@ def test_a_gpu_that_torch_cannot_use_stops_a_run_and_does_not_send_it_to_the_cpu
     with pytest.raises(UserError, match=advice):
         Runtime(DeviceOptions(device=device))
     assert Runtime(DeviceOptions(device="cpu")).device.type == "cpu"
+
+
+def test_the_peak_speed_is_of_known_gpus_only(card):
+    model = GPT(GPTConfig(vocab_size=9, n_layer=2, n_head=2, n_embd=8, block_size=16, pos="abs"))
+    weights = 9 * 8 + 2 * 12 * 8 * 8 + 5 * 8  # the output layer, the blocks and the norms, but not the positions
+    peaks = {"A100-SXM4-40GB": 312, "H100 PCIe": 756, "H100 80GB HBM3": 989, "RTX A4000": 0, "RTX 4090 Laptop GPU": 0}
+    for name, peak in peaks.items():
+        card((9, 0), name=f"NVIDIA {name}")
+        speed_limit = Runtime(DeviceOptions()).gpu.speed_limit(model) or 0
+        assert speed_limit == pytest.approx(peak * 1e12 / (6 * weights + 12 * 2 * 8 * 16))
 
 
 def test_a_torch_for_cpus_beside_an_nvidia_card_names_the_wheel(monkeypatch, capsys):

@@ -12,7 +12,6 @@ from support import assert_same_weights, curve, flags, load, log, python, resume
 from nanocope import train
 from nanocope.cli.errors import UserError
 from nanocope.model import GPT, Block
-from nanocope.training import logs
 
 pytest_plugins = ["support"]
 
@@ -162,14 +161,12 @@ def test_a_model_that_the_memory_cannot_hold_is_refused_before_it_is_built(fit, 
         fit(n_layer=1000, n_embd=768)
 
 
-def test_mfu_is_for_known_gpus_only(fit, monkeypatch):
-    names = ("NVIDIA A100-SXM4-40GB", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA RTX A4000", "AMD EPYC")
-    assert [logs.peak_flops(name) for name in names] == [312e12, 756e12, 989e12, None, None]
-    monkeypatch.setattr(logs, "hardware", lambda _: "Tesla T4")
-    out = fit(dtype="float16", max_iters=1)
-    weights = sum(w.numel() for name, w in load(out)["model"].items() if name != "h.1.attn.cope.pos_emb")
-    flops = (6 * weights + 12 * 2 * 32 * 16) * log(out)[1]["tokens_per_s"]
-    assert log(out)[1]["mfu"] == pytest.approx(100 * flops / 65e12)
+def test_mfu_is_the_share_of_the_gpus_peak_speed(run_flags, tmp_path):
+    start = train.resolve(train.TrainConfig, run_flags(dtype="bfloat16", compile=False, max_iters=1))
+    rt = train.Runtime(cfg := train.TrainConfig(**start.options))
+    rt.gpu = Mock(memory=1e9, speed_limit=lambda model: 1e6)
+    train.train(cfg, start, rt)
+    assert log(tmp_path / "out")[1]["mfu"] == pytest.approx(log(tmp_path / "out")[1]["tokens_per_s"] / 1e4)
 
 
 def test_wandb_hears_how_a_run_ended_and_that_going_back_is_another_run(fit, monkeypatch):

@@ -1,7 +1,6 @@
 """Write and find checkpoint files. loading.py reads them, and docs/training.md has the format."""
 
 import contextlib
-import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nanocope.cli.errors import UserError, quote, require
+from nanocope.cli.errors import UserError, require
 
 VERSION = 1
 
@@ -52,17 +51,6 @@ def last_save(out_dir: Path) -> int:
     """A number that changes with every save, and is 0 before the first."""
     path = out_dir / "ckpt.pt"
     return hash((path.stat().st_ino, path.stat().st_mtime_ns)) if path.exists() else 0
-
-
-def unused(path: Path) -> Path:
-    """The first of path-2, path-3 and so on that does not exist."""
-    names = (path.with_name(f"{path.stem}-{number}{path.suffix}") for number in itertools.count(2))
-    return next(name for name in names if not name.exists())
-
-
-def other_folder(out_dir: Path) -> str:
-    """A flag to advise. `.` and `..` have no name to put a number after."""
-    return f"--out_dir={quote(unused(out_dir if out_dir.name.strip('.') else out_dir.resolve()))}"
 
 
 def listed(names: Iterable[str]) -> str:

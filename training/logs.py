@@ -19,18 +19,11 @@ from typing import Any
 import torch
 
 from nanocope.cli.errors import extra, require
-from nanocope.model import GPT
 from nanocope.training.backend import attention_backend
 from nanocope.training.runtime import Runtime
 from nanocope.training.state import RunState
 
 ROOT = Path(__file__).resolve().parents[1]
-# Dense 16-bit TFLOP/s with float32 sums, from the makers' data sheets. The first name that matches counts.
-PEAK_TFLOPS = {
-    "GB200": 2500, "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989,
-    "A100": 312, "L40S": 362, "L40": 181, "L4": 121, "A40": 150, "A10": 125, "T4": 65, "V100": 125,
-    "RTX 5090": 210, "RTX 4090": 165, "RTX 3090": 71, "MI300X": 1307,
-}  # fmt: skip
 WORDING = {
     "loss": "loss {:.4f}",
     "val_loss": "val loss {:.4f}",
@@ -45,12 +38,6 @@ def hardware(device: torch.device) -> str:
     info = Path("/proc/cpuinfo")
     names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     return names[0].partition(": ")[2] if names else platform.machine()
-
-
-def peak_flops(name: str) -> float | None:
-    words = f" {name.replace('-', ' ')} "  # whole words: an RTX A4000 is no A40
-    known = (tflops * 1e12 for gpu, tflops in PEAK_TFLOPS.items() if f" {gpu} " in words)
-    return None if "Laptop" in name else next(known, None)
 
 
 def environment(device: torch.device) -> dict[str, Any]:
@@ -82,14 +69,6 @@ def code_diff() -> bytes:
             lines = [line + "\n" for line in path.read_text("utf-8", "surrogateescape").splitlines()]
             diff += "".join(difflib.unified_diff([], lines, "/dev/null", f"b/{name}"))
     return diff.encode(errors="surrogateescape")
-
-
-def flops_per_token(model: GPT) -> int:
-    """Forward and backward, counted as in the PaLM paper and nanoGPT. CoPE's own work counts as nothing."""
-    c = model.config
-    only_looked_up = ["wpe.weight"] if c.tie_embeddings else ["wpe.weight", "wte.weight"]
-    weights = sum(p.numel() for name, p in model.named_parameters() if name not in only_looked_up)
-    return 6 * weights + 12 * c.n_layer * c.n_head * c.head_size * c.block_size
 
 
 def describe(figures: dict[str, float]) -> str:
@@ -146,8 +125,8 @@ class Log(contextlib.AbstractContextManager):
             from tqdm import tqdm  # gpu_check.py trains on a bare torch, without it
 
             self.bar = tqdm(total=config["max_iters"], initial=state.step, file=sys.stdout, dynamic_ncols=True)
-        peak = peak_flops(facts["hardware"]) if rt.dtype != torch.float32 else None
-        self.speed_limit = peak and rt.world * peak / flops_per_token(state.model)  # tokens/s at 100% MFU
+        self.speed_limit = rt.gpu and rt.dtype != torch.float32 and rt.gpu.speed_limit(state.model)
+        self.ranks = rt.world
         self.state, self.steps = state, config["max_iters"]
         self.first_step, self.started = state.step, time.perf_counter()
         self.file = path.open("ab" if resumed else "wb")  # noqa: SIM115
@@ -160,7 +139,7 @@ class Log(contextlib.AbstractContextManager):
             return
         figures = {key: value for key, value in figures.items() if (key, value) != ("extra_token_loss", 0)}
         if figures and self.speed_limit:
-            figures["mfu"] = 100 * figures["tokens_per_s"] / self.speed_limit
+            figures["mfu"] = 100 * figures["tokens_per_s"] / (self.ranks * self.speed_limit)
         record = {key: float(x) for key, x in (figures | evaluation).items() if math.isfinite(x)}  # JSON has no others
         self.file.write(json.dumps({"step": step} | record | self.opening).encode() + b"\n")
         self.file.flush()

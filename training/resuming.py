@@ -7,11 +7,12 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nanocope.cli.errors import quote, require
+from nanocope.cli.errors import require
 from nanocope.model import ModelOptions
 from nanocope.training import loading
-from nanocope.training.checkpoint import checkpoints, kept_states, listed, other_folder
+from nanocope.training.checkpoint import checkpoints, kept_states, listed
 from nanocope.training.state import RunState, Start
+from nanocope.training.used_folder import from_its_weights, other_folder
 
 TABLE = {"npos", "cope_kind", "cope_shared", "cope_scaled", "cope_every"}
 SHAPE = TABLE | {
@@ -52,8 +53,7 @@ def resume(start: Start, out_dir: Path) -> tuple[dict[str, Any], set[str]]:
         require(step in kept, f"{out_dir} keeps no state of step {step}. It has {steps}")
         path = kept[step]
     start.saved, start.resumed_from = loading.load_state(path), path
-    way_on = f"Start from its weights with --init_from={quote(path)} {other_folder(out_dir)}"
-    require("optimizers" in start.saved, f"{path} cannot be resumed. {way_on}")
+    require("optimizers" in start.saved, f"{path} cannot be resumed. {from_its_weights(path)}")
 
     options = {key: value for key, value in start.saved["config"].items() if key not in FOR_ONE_CALL}
     options["sequence_parallel"] = math.gcd(options.get("sequence_parallel", 1), int(os.environ.get("WORLD_SIZE", 1)))
@@ -115,7 +115,7 @@ def take_progress(state: RunState, saved: dict[str, Any]) -> None:
     require(
         saved.get("optimized", state.optimized) == state.optimized,
         f"train.py now groups the parameters in another way than for {source}, so its optimizer does not fit. "
-        f"Start from its weights with --init_from={quote(source)} {other_folder(source.parent)}",
+        + from_its_weights(source),
     )
     for optimizer, moments in zip(state.optimizers, saved.pop("optimizers"), strict=True):
         if state.model.wte.weight.is_cpu:  # or it would go on using the mapped file

@@ -1,17 +1,14 @@
 """Where and how a script runs: its device, precision, compilation and place among torchrun's ranks."""
 
 import datetime
-import importlib.util
 import math
 import os
 import random
 import shutil
 import signal
-import sysconfig
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -22,7 +19,6 @@ from nanocope.cli.errors import UserError, require, warn
 from nanocope.data.loader import stable_hash
 
 GROUP_TIMEOUT = datetime.timedelta(minutes=30)  # the other ranks wait so long for rank 0 to save
-WHEEL = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/"
 
 
 @dataclass(kw_only=True)
@@ -35,9 +31,14 @@ class Runtime:
     def __init__(self, options: DeviceOptions) -> None:
         self.rank, self.world = 0, 1
         self.device = find_device(options.device)
+        self.gpu = None
+        if self.cuda:
+            from nanocope.training.gpu import GPU
+
+            self.gpu = GPU(self.device.index)
         name: str = options.dtype
-        if name == "auto":  # is_bf16_supported() would count emulation, as on a T4 or V100
-            name = "float32" if not self.cuda else "bfloat16" if self.ampere else "float16"
+        if name == "auto":
+            name = "float32" if self.gpu is None else "bfloat16" if self.gpu.has_bfloat16 else "float16"
         self.dtype: torch.dtype = getattr(torch, name)
         # Sharp attention makes denormals, and they slow a CPU many times over. But one that stands in for a GPU
         # must keep them, as the kernels' floor does.
@@ -48,21 +49,10 @@ class Runtime:
         return self.device.type == "cuda"
 
     @property
-    def ampere(self) -> bool:
-        return self.cuda and torch.cuda.get_device_capability(self.device) >= (8, 0)
-
-    @property
-    def should_compile(self) -> bool:
-        """On a GPU, if Inductor has what it needs: Triton, a C compiler and Python's headers."""
-        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-        headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-        return self.ampere and bool(compiler) and headers and importlib.util.find_spec("triton") is not None
-
-    @property
     def memory(self) -> float:
         """The device's bytes. Windows does not say, but it also promises no memory that it lacks."""
-        if self.cuda:
-            return torch.cuda.get_device_properties(self.device).total_memory
+        if self.gpu:
+            return self.gpu.memory
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf
 
     @contextmanager
@@ -126,33 +116,19 @@ def find_device(name: str) -> torch.device:
     several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1  # each takes a GPU of its own, and gloo has no MPS
     mps = torch.backends.mps.is_available() and not several_ranks
     if not torch.backends.cuda.is_built() and shutil.which("nvidia-smi") and name.startswith(("auto", "cuda")):
-        warn(f"this torch is built for CPUs alone, as PyPI's is on Windows. To use the NVIDIA GPU: {WHEEL}cu130")
-    if name == "auto":  # a GPU that torch cannot use is an error below, not a reason to train on the CPU
+        remedy = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu130"
+        warn(f"this torch is built for CPUs alone, as PyPI's is on Windows. To use the NVIDIA GPU: {remedy}")
+    if name == "auto":  # a GPU that torch cannot use is an error later, not a reason to train on the CPU
         name = "cuda" if torch.cuda.device_count() else "mps" if mps else "cpu"
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UserError(f"device must be auto, cpu, mps, cuda or cuda:N, not {name!r}")
     if kind == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0) if several_ranks else number or 0)
-        use_gpu(index)
+        index, count = int(os.environ.get("LOCAL_RANK", 0) if several_ranks else number or 0), torch.cuda.device_count()
+        require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
         return torch.device(kind, index)
     require(kind == "cpu" or mps, "device mps is not there, or cannot serve several ranks; try --device=cpu")
     return torch.device(kind)
-
-
-def use_gpu(index: int) -> None:
-    """One kernel shows that the driver runs this build of torch, and that the build has code for the card."""
-    count = torch.cuda.device_count()
-    require(index < count, f"device cuda:{index} is not there (torch sees {count} GPUs); try --device=cpu")
-    try:
-        torch.cuda.set_device(index)
-        torch.ones(1, device="cuda").item()
-    except RuntimeError as error:
-        require(not out_of_memory(error), f"cuda:{index} has no memory left; nvidia-smi shows who holds it")
-        raise UserError(
-            f"this torch, built for CUDA {torch.version.cuda}, cannot use cuda:{index}: {str(error).splitlines()[0]}\n"
-            f"Pass --device=cpu; or for a new card, upgrade torch; or for an old card or driver: {WHEEL}cu126"
-        ) from error
 
 
 @contextmanager

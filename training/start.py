@@ -8,9 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from nanocope.cli.errors import UserError, quote, require
+from nanocope.cli.errors import UserError, require
 from nanocope.configurator import read_assignments
-from nanocope.training.checkpoint import checkpoints, kept_states, last_save, other_folder
+from nanocope.training.checkpoint import checkpoints, last_save
 from nanocope.training.state import Start
 
 
@@ -34,7 +34,9 @@ def resolve(cls: type, argv: list[str]) -> Start:
     else:
         may_use_folder = options["overwrite"] or options["eval_only"]
     if checkpoints(out_dir) and not may_use_folder:
-        raise UserError(used_folder_advice(out_dir, options["init_from"]))
+        from nanocope.training import used_folder
+
+        raise UserError(used_folder.advice(out_dir, options["init_from"]))
 
     if init_from != "scratch":
         from nanocope.training import resuming
@@ -79,16 +81,3 @@ def mend_schedule(start: Start) -> None:
         else:
             options["lr_decay_iters"] = steps
             note(f"The schedule is stretched to lr_decay_iters={steps}, or the learning rate would be 0 after {decay}.")
-
-
-def used_folder_advice(out_dir: Path, init_from: str) -> str:
-    first, kept = checkpoints(out_dir)[0], kept_states(out_dir)
-    if first.name == "ckpt.pt" and (out_dir / "log.jsonl").exists():  # nanoGPT writes no log
-        way_on = "Continue it with --init_from=resume"
-    elif kept:
-        way_on = f"Continue it with --init_from=resume --from_step={max(kept)}"
-    else:
-        way_on = f"Start from its weights with --init_from={quote(first)} {other_folder(out_dir)}"
-    drop = f"drop --init_from={init_from} and " if init_from in ("resume", "auto") else ""
-    anew = f"{drop}start anew with {other_folder(out_dir)}, or replace it with --overwrite"
-    return f"{out_dir} already holds a run. {way_on}; or {anew}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -10,10 +11,39 @@ from pathlib import Path
 
 from nanocope.cli.errors import UserError, quote
 from nanocope.training import checkpoint, loading
-from nanocope.training.checkpoint import checkpoints, kept_states, last_save, unused
+from nanocope.training.checkpoint import checkpoints, kept_states, last_save
 from nanocope.training.feeding import Data
 from nanocope.training.runtime import Runtime
 from nanocope.training.state import RunState
+
+
+def advice(out_dir: Path, init_from: str) -> str:
+    """For a run that may not use this folder."""
+    first, kept = checkpoints(out_dir)[0], kept_states(out_dir)
+    if first.name == "ckpt.pt" and (out_dir / "log.jsonl").exists():  # nanoGPT writes no log
+        way_on = "Continue it with --init_from=resume"
+    elif kept:
+        way_on = f"Continue it with --init_from=resume --from_step={max(kept)}"
+    else:
+        way_on = from_its_weights(first)
+    drop = f"drop --init_from={init_from} and " if init_from in ("resume", "auto") else ""
+    anew = f"{drop}start anew with {other_folder(out_dir)}, or replace it with --overwrite"
+    return f"{out_dir} already holds a run. {way_on}; or {anew}"
+
+
+def from_its_weights(path: Path) -> str:
+    return f"Start from its weights with --init_from={quote(path)} {other_folder(path.parent)}"
+
+
+def other_folder(out_dir: Path) -> str:
+    """A flag to advise. `.` and `..` have no name to put a number after."""
+    return f"--out_dir={quote(unused(out_dir if out_dir.name.strip('.') else out_dir.resolve()))}"
+
+
+def unused(path: Path) -> Path:
+    """The first of path-2, path-3 and so on that does not exist."""
+    names = (path.with_name(f"{path.stem}-{number}{path.suffix}") for number in itertools.count(2))
+    return next(name for name in names if not name.exists())
 
 
 @contextlib.contextmanager
