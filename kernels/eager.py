@@ -1,288 +1,258 @@
 """CoPE attention in plain PyTorch, a block of queries at a time, in memory linear in T.
 
-Only a window of recent keys needs counts: before it, every count is capped and the bias is zero. Those far
-keys form a smaller causal attention. When it is long, a CPU hands it to PyTorch's flash kernel, and the two
-parts merge by their log-sum-exp. Backward recomputes each block, unless the call was small enough to keep them.
+Softmax ignores a constant, so the table's last row is taken from all rows, and a key at the cap has no position
+logit. Only a band of recent keys then needs counts. A CPU hands the far keys of a long text to PyTorch's flash
+kernel, and the two parts merge by their log-sum-exps. Backward computes each block again, unless it was kept.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from nanocope.kernels import eager_blocks
 from nanocope.kernels.call import Call
-from nanocope.kernels.eager_blocks import Block, Heads, band, product
+from nanocope.kernels.eager_blocks import Block, band, product
 from nanocope.kernels.gate import in_torch
 
-aten = torch.ops.aten
+KEEP_BYTES = 100e6  # the most that a call keeps for its backward pass
+HIDDEN = -1e30  # a masked logit. It is finite, so that a row of nothing else gives no NaN
+LANES = 4  # partial sums for each row of the table
+
+flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # SDPA itself returns no log-sum-exp
+flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+# glibc gives free memory back to the system above twice the largest block that it has yet freed. Each block's tensors
+# would then be paged in anew, which takes a third of the time. So free a large one, which is never touched.
+torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
-class Scores(NamedTuple):
-    """A block's M queries against its K keys, and against the W keys of each row's band."""
+class Counts(NamedTuple):
+    """Each is (B, H, M, W), for the W keys of a row's band."""
 
-    weights: Tensor  # (N, G, M, K), after the softmax
-    gate_slope: Tensor  # (N, G, M, W), as are the rest
-    whole: Tensor  # the count's whole part,
-    fraction: Tensor  # and what is left
-    slope: Tensor  # z[whole + 1] - z[whole], and 0 at the cap
-
-
-class Gradients(NamedTuple):
-    """Shaped as in `Heads`."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    k_gate: Tensor
-    q_pos: Tensor
-    table: Tensor
+    positions: Tensor
+    z_slope: Tensor  # the position logit's derivative, which is 0 at the cap
+    gate_slope: Tensor | None  # the gate's
 
 
 def one_query(call: Call, gate: str) -> Tensor:
-    return forward(call, gate)[0]
+    """Decoding. It copies no keys, and never waits for the device."""
+    x, block = _prepared(call), eager_blocks.all_queries(call)
+    logits, counts = _logits(x, gate, block)
+    weights = logits.softmax(3) if x.power is None else _corrected_softmax(x, block, logits, counts, None)[0]
+    return _without_blind_rows(x, product(weights, x.v)).to(call.q.dtype)
 
 
 def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
-    """The output, four numbers for each query, and with `keep`, the tensors of all blocks' Scores if they fit.
+    """The output, the statistics of each row, and with `keep`, each block's weights and Counts if all of them fit."""
+    x = _with_dense_keys(_prepared(call))
+    blocks = [eager_blocks.narrowed(x, gate, block) for block in eager_blocks.cut(x)]
+    blocks, far = eager_blocks.split_off_far_keys(x, blocks)
+    numbers = sum(block.M * (block.K + 3 * block.W) for block in blocks)
+    keep = keep and x.q.size(0) * x.q.size(1) * numbers * x.q.element_size() <= KEEP_BYTES
 
-    The numbers are its block's window, the distance from which keys went to the flash kernel, and if any did, the
-    log-sum-exp and the share of the weight that the other keys have.
-    """
-    x, q, k, first_key, scale = _as_heads(call, gate), call.q, call.k, call.first_key, call.scale
-    blocks = eager_blocks.narrow_windows(x, eager_blocks.cut(x))
-    far = eager_blocks.flash_distance(x, blocks)
-    flash = far < k.size(2)
-    out, stats = x.q.new_empty(x.q.shape), x.q.new_full((*x.q.shape[:2], 4, q.size(2)), far)
-    window, _far, lse, near_share = stats.unbind(2)  # each (N, G, Tq)
-    for block in blocks:
-        window[..., block.rows] = block.window
+    out, stats = x.q.new_zeros(x.q.shape), x.q.new_full((*x.q.shape[:2], 4, x.q.size(2)), -math.inf)
+    window, far_lse, lse, near_share = stats[..., None].unbind(2)  # each (B, H, Tq, 1)
+    for rows, keys in far:
+        queries = _queries(x, rows) if x.power is None else _queries(x, rows) * x.power[:, None, rows, None]
+        out[:, :, rows], far_lse[:, :, rows, 0] = flash(queries, x.k[:, :, keys], x.v[:, :, keys], scale=1.0)
 
-    blocks = list(eager_blocks.without_far_keys(x, blocks, far))
-    keep = keep and eager_blocks.fit_to_keep(x, blocks)
-    kept: list[Tensor] = []
+    kept = []
     for block in blocks:
-        scores = _score(x, block, far, x.q[:, :, block.rows].contiguous(), lse if flash else None)
-        out[:, :, block.rows] = product(scores.weights, x.v[:, block.keys])
+        rows = block.rows
+        window[:, :, rows] = block.window
+        logits, counts = _logits(x, gate, block, with_slope=keep)
+        if x.power is not None:
+            weights, near_lse = _corrected_softmax(x, block, logits, counts, far_lse[:, :, rows])
+        elif far:
+            weights, near_lse = _softmax_and_lse(logits)
+        else:
+            weights = _softmax(logits)
+        if far:
+            lse[:, :, rows] = torch.logaddexp(near_lse, far_lse[:, :, rows])
+            near_share[:, :, rows] = (near_lse - far_lse[:, :, rows]).sigmoid()
+            out[:, :, rows].lerp_(product(weights, x.v[:, :, block.keys]), near_share[:, :, rows])
+        else:
+            out[:, :, rows] = product(weights, x.v[:, :, block.keys])
         if keep:
-            kept += scores
-        del scores  # so that the next block reuses its memory
-
-    if flash:
-        far_out, far_lse = aten._scaled_dot_product_flash_attention_for_cpu(
-            x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], is_causal=True, scale=scale
-        )
-        far_lse = F.pad(far_lse, (far, 0), value=-math.inf)
-        far_lse.masked_fill_(window > far, -math.inf)  # these blocks have done their own far keys
-        torch.sigmoid(lse - far_lse, out=near_share)
-        out[:, :, far:].lerp_(far_out, (far_lse - lse)[..., far:, None].sigmoid_())
-        torch.logaddexp(lse, far_lse, out=lse)
-
-    out = _shaped_like(q, out)
-    if first_key is not None:
-        out.masked_fill_(_sees_nothing(first_key, k.size(2)), 0)
-    return [out, stats.view(*q.shape[:2], 4, -1), *kept]
+            kept += [weights, *counts]
+        del logits, counts, weights  # so that the next block reuses their memory
+    return [_without_blind_rows(x, out).to(call.q.dtype), stats, *kept]
 
 
 def backward(call: Call, gate: str, dout: Tensor, out: Tensor, stats: Tensor, *kept: Tensor) -> list[Tensor | None]:
-    x = _as_heads(call, gate)
-    q, k, v, pos_emb, k_gate, q_pos, first_key, _, scale, _ = call
-    if first_key is not None:
-        dout = dout.masked_fill(_sees_nothing(first_key, k.size(2)), 0)
-    dout = dout.to(x.q.dtype).contiguous().view(x.q.shape)
-    blocks, far = eager_blocks.cut(x), k.size(2)
-    if q.size(2) > eager_blocks.FEW_QUERIES:  # the forward pass's plan
-        windows, distances = stats[0, 0, :2].long().tolist()
-        blocks, far = [block._replace(window=windows[block.rows.start]) for block in blocks], distances[0]
+    x = _with_dense_keys(_prepared(call))
+    blocks = eager_blocks.cut(x)
+    window, _far_lse, lse, near_share = stats[..., None].unbind(2)
+    if x.q.size(2) > eager_blocks.FEW_QUERIES:
+        windows = window[0, 0, :, 0].tolist()
+        blocks = [block._replace(window=int(windows[block.rows.start])) for block in blocks]
+    blocks, far = eager_blocks.split_off_far_keys(x, blocks)
 
-    dk, dv = x.k.new_zeros(x.k.shape), x.v.new_zeros(x.v.shape)
-    dk_gate = dk if k_gate is None else torch.zeros_like(dk)
-    dpos_emb = pos_emb.new_zeros(pos_emb.shape)
-    dq = x.q.new_empty(x.q.shape)
-    dq_pos = dq if q_pos is None else torch.zeros_like(dq)
-    grads = Gradients(dq, dk, dv, dk_gate, dq_pos, dpos_emb)
-    blocks = list(eager_blocks.without_far_keys(x, blocks, far))
-    n = len(Scores._fields)
-    kept_scores = [Scores(*kept[i * n : (i + 1) * n]) if kept else None for i in range(len(blocks))]
-    if far == k.size(2):
-        for block, scores in zip(blocks, kept_scores, strict=True):
-            _differentiate(x, block, far, scores, dout, None, grads)
-    else:
-        out = out.to(x.q.dtype).reshape(x.q.shape)
-        window, _far, lse, near_share = stats.reshape(*x.q.shape[:2], 4, -1).unbind(2)
-        near_dout = dout * near_share[..., None]
-        for block, scores in zip(blocks, kept_scores, strict=True):
-            _differentiate(x, block, far, scores, near_dout, out, grads)
-        lse = lse.masked_fill(window > far, math.inf)  # leaves the kernel no weight in wide blocks
-        far_dq, far_dk, far_dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            dout[:, :, far:], x.q[:, :, far:], x.k[:, None, :-far], x.v[:, None, :-far], out[:, :, far:],
-            lse[..., far:], dropout_p=0.0, is_causal=True, scale=scale,
-        )  # fmt: skip
-        grads.q[:, :, far:].add_(far_dq)
-        grads.k[:, :-far].add_(far_dk[:, 0])
-        grads.v[:, :-far].add_(far_dv[:, 0])
+    dout, out = _without_blind_rows(x, dout.to(x.q.dtype)).contiguous(), out.to(x.q.dtype)
+    near_dout = dout * near_share if far else dout
+    zeros: list[Any] = [None if t is None else t.new_zeros(t.shape) for t in x.differentiable]
+    grads = Call(*zeros)
+    for i, block in enumerate(blocks):
+        if kept:
+            weights, counts = kept[4 * i], Counts(*kept[4 * i + 1 : 4 * i + 4])
+        else:
+            weights, counts = _logits(x, gate, block, with_slope=True)
+            weights = _softmax(weights)
+        _differentiate(x, block, weights, counts, near_dout, out if far else None, grads)
+        del weights, counts
 
-    dpos_emb[..., -1, :] = -dpos_emb.sum(-2)  # the last row was taken from every other
-    optional = [
-        None if like is None else _shaped_like(like, grad) for like, grad in [(k_gate, dk_gate), (q_pos, dq_pos)]
-    ]
-    return [_shaped_like(q, dq), _shaped_like(k, dk), _shaped_like(v, dv), dpos_emb, *optional]
+    for rows, keys in far:
+        saved = _queries(x, rows), x.k[:, :, keys], x.v[:, :, keys], out[:, :, rows], lse[:, :, rows, 0]
+        dq, dk, dv = flash_backward(dout[:, :, rows], *saved, dropout_p=0.0, is_causal=False, scale=1.0)
+        grads.q[:, :, rows].add_(dq, alpha=x.scale)
+        grads.k[:, :, keys].add_(dk)
+        grads.v[:, :, keys].add_(dv)
+        del dk, dv
+
+    grads.pos_emb[..., -1, :] = -grads.pos_emb[..., :-1, :].sum(-2)  # the last row was taken from every other
+    return list(grads.to(call.q.dtype).differentiable)
+
+
+def _logits(x: Call, gate: str, block: Block, with_slope: bool = False) -> tuple[Tensor, Counts]:
+    """A block's masked attention logits (B, H, M, K), and what its band counted."""
+    M, K, cap, queries = block.M, block.K, x.pos_emb.size(-2) - 1, _queries(x, block.rows)
+    logits = product(queries, x.k[:, :, block.keys].mT)
+    near = gate_logits = band(logits, block.window)
+    if x.k_gate is not None:
+        gate_logits = band(product(queries, x.k_gate[:, :, block.near()].mT), block.window)
+
+    # Gates. Those that first_key hides need no mask, for they count only towards older keys, which it hides too.
+    gates, gate_slope = in_torch(gate, True)(gate_logits) if with_slope else (in_torch(gate)(gate_logits), None)
+    if near is logits:  # a band that is not slanted holds the future, and may pass the reach
+        gates.tril_(K - M).diagonal(K - M - block.window, 2, 3).fill_(cap)
+        if gate_slope is not None:
+            gate_slope.tril_(K - M)
+    positions = gates.to(logits.dtype).flip(3).cumsum_(3).flip(3).clamp_(max=cap)
+
+    # Position logits. A NaN shows through the fraction, and must not become a wild index.
+    z = (x.q if x.q_pos is None else x.q_pos)[:, :, block.rows] @ x.pos_emb.mT  # (B, H, M, npos)
+    fraction, whole = positions.frac(), positions.nan_to_num_().long()
+    z_slope = z.diff(append=z[..., -1:]).gather(3, whole)
+    near.add_(z.gather(3, whole).addcmul_(fraction, z_slope))
+
+    if M > 1:
+        logits.tril_(K - M)[..., -M:].add_(logits.new_full((M, M), HIDDEN).triu_(1))
+    if x.first_key is not None and block.seen_by_all > block.keys.start:
+        index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
+        logits[..., : len(index)].masked_fill_(index < x.first_key[:, None, block.rows, None], HIDDEN)
+    return logits, Counts(positions, z_slope, gate_slope)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    return torch.softmax(logits, 3, out=logits if logits.is_cpu else None)
+
+
+def _softmax_and_lse(logits: Tensor) -> tuple[Tensor, Tensor]:
+    top = logits.amax(3, keepdim=True)
+    weights = _softmax(logits)
+    return weights, top - weights.amax(3, keepdim=True).log()
+
+
+def _corrected_softmax(
+    x: Call, block: Block, logits: Tensor, counts: Counts, far_lse: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The length correction: one softmax below the cap, a sharpened one at it, and a share for each.
+
+    `far_lse` is of the sharpened logits that the flash kernel took. The log-sum-exp returned is on that scale too.
+    """
+    assert x.power is not None
+    power = x.power[:, None, block.rows, None]
+    near, capped = band(logits, block.window), counts.positions.ge_(x.pos_emb.size(-2) - 1)  # as 0 and 1
+    counted, counted_lse = _softmax_and_lse(near.add(capped, alpha=HIDDEN))
+    near.add_(capped.sub_(1), alpha=-HIDDEN)
+    weights, capped_lse = _softmax_and_lse(logits.mul_(power))
+
+    total = capped_lse if far_lse is None else torch.logaddexp(capped_lse, far_lse)
+    capped_lse = capped_lse - total + total / power
+    weights.mul_((capped_lse - counted_lse).sigmoid())
+    band(weights, block.window).addcmul_(counted, (counted_lse - capped_lse).sigmoid())
+    return weights, torch.logaddexp(counted_lse, capped_lse) + total - total / power
 
 
 def _differentiate(
-    x: Heads, block: Block, far: int, kept: Scores | None, dout: Tensor, out: Tensor | None, grads: Gradients
+    x: Call, block: Block, weights: Tensor, counts: Counts, dout: Tensor, out: Tensor | None, grads: Call
 ) -> None:
-    """Write a block's rows of dq and dz, and add to the other gradients. `out` is needed beside the flash kernel.
+    """Add a block's part to `grads`. What was kept must not change, since retain_graph reads it again.
 
-    What was kept must not change, since retain_graph reads it again.
+    `out` is given only if the flash kernel has some of the keys, for it may have been rounded to half precision.
     """
-    queries, dout = x.q[:, :, block.rows].contiguous(), dout[:, :, block.rows]
-    weights, gate_slope, whole, fraction, slope = kept or _score(x, block, far, queries, None)
-    _add_to_keys(grads.v[:, block.keys], weights, dout)
-    dscores = product(dout, x.v[:, block.keys].mT).mul_(weights)
-    mean = (dscores if out is None else dout * out[:, :, block.rows]).sum(3, keepdim=True)
-    dscores.addcmul_(weights, mean, value=-1)
-    dbias = band(dscores, block.window)
+    queries, dout = _queries(x, block.rows), dout[:, :, block.rows].contiguous()
+    _add_to_keys(grads.v[:, :, block.keys], weights, dout)
+    dlogits = product(dout, x.v[:, :, block.keys].mT).mul_(weights)
+    mean = (dlogits if out is None else dout * out[:, :, block.rows]).sum(3, keepdim=True)
+    dnear = band(dlogits.addcmul_(weights, mean, value=-1), block.window)
 
-    # Entry `whole` of z gets dbias · (1 - fraction), and the next one dbias · fraction.
-    to_upper = fraction * dbias if kept else fraction.mul_(dbias)
-    dz = dbias.new_zeros(*dbias.shape[:3], x.cap + 1)
-    upper = torch.zeros_like(dz)
-    dz.scatter_add_(3, whole, dbias)
-    upper.scatter_add_(3, whole, to_upper)
-    upper[..., -1] = 0  # so that nothing, not even a NaN, passes to the next row
-    dz.sub_(upper).view(-1)[1:].add_(upper.view(-1)[:-1])
-    dz[..., -1] = 0  # that column of z is the constant 0
+    # The table: z = q_pos · pos_emb
+    dz = _dz(dnear, counts.positions, x.pos_emb.size(-2))
+    q_pos, dq_pos = (x.q, grads.q) if x.q_pos is None or grads.q_pos is None else (x.q_pos, grads.q_pos)
+    dq_pos[:, :, block.rows].add_(dz @ x.pos_emb)
+    if x.pos_emb.ndim == 2:  # one product serves all heads
+        grads.pos_emb.addmm_(dz.flatten(0, 2).T, q_pos[:, :, block.rows].flatten(0, 2))
+    else:
+        grads.pos_emb.add_((dz.mT @ q_pos[:, :, block.rows]).sum(0))
 
     # A gate is in the count of its own key and of every older one.
-    dgate = torch.mul(slope, dbias, out=to_upper).cumsum_(3)
-    dlogits = dgate.mul_(gate_slope)
-    if x.k_gate is x.k:
-        dbias += dlogits
-    dq = product(dscores, x.k[:, block.keys])
-    _add_to_keys(grads.k[:, block.keys], dscores, queries, x.scale)
-    if x.k_gate is not x.k:
-        near = block.within(block.window)
-        upright = queries.new_zeros(*queries.shape[:3], near.K)
-        band(upright, block.window).copy_(dlogits)
-        dq += product(upright, x.k_gate[:, near.keys])
-        _add_to_keys(grads.k_gate[:, near.keys], upright, queries, x.scale)
-    dq *= x.scale
-
-    # z = q_pos · table
-    q_pos = queries if x.q_pos is x.q else x.q_pos[:, :, block.rows].contiguous()
-    dq_pos = dq if x.q_pos is x.q else torch.zeros_like(dq)
-    _through_table(_ungrouped(x, dz), _ungrouped(x, q_pos), _ungrouped(x, dq_pos), x.table, grads.table)
-    grads.q[:, :, block.rows] = dq
-    grads.q_pos[:, :, block.rows] = dq_pos
-
-
-def _through_table(dz: Tensor, queries: Tensor, dq: Tensor, table: Tensor, dtable: Tensor) -> None:
-    """Add to dq and dtable. dz is (B, H, M, cap + 1), and queries and dq are (B, H, M, D)."""
-    if table.ndim == 2:  # one product serves all heads
-        dq.flatten(0, 2).addmm_(dz.flatten(0, 2), table)
-        dtable.addmm_(dz.flatten(0, 2).T, queries.flatten(0, 2))
+    assert counts.gate_slope is not None
+    dgates = (dnear * counts.z_slope).cumsum_(3)
+    if x.k_gate is None or grads.k_gate is None:
+        dnear.addcmul_(dgates, counts.gate_slope)
     else:
-        dq += dz @ table
-        dtable += (dz.mT @ queries).sum(0)
+        keys = block.near()
+        dgate_logits = queries.new_zeros(*queries.shape[:3], keys.stop - keys.start)
+        band(dgate_logits, block.window).addcmul_(dgates, counts.gate_slope)
+        grads.q[:, :, block.rows].add_(product(dgate_logits, x.k_gate[:, :, keys]), alpha=x.scale)
+        _add_to_keys(grads.k_gate[:, :, keys], dgate_logits, queries)
+    grads.q[:, :, block.rows].add_(product(dlogits, x.k[:, :, block.keys]), alpha=x.scale)
+    _add_to_keys(grads.k[:, :, block.keys], dlogits, queries)
 
 
-def _score(x: Heads, block: Block, far: int, queries: Tensor, lse: Tensor | None) -> Scores:
-    """Also writes the block's rows of `lse`. If its window allows, keys from `far` back go to the flash kernel."""
-    scores = logits = _masked_logits(x, block, queries, x.k)
-    if x.k_gate is not x.k:
-        logits = _masked_logits(x, block.within(block.window), queries, x.k_gate)
-    if block.window <= far:
-        _add_from_distance(scores, far, -math.inf)
+def _dz(dlogits: Tensor, positions: Tensor, npos: int) -> Tensor:
+    """The entry of z below a position gets dlogit · (1 - fraction), and the one above it dlogit · fraction.
 
-    near_logits = band(logits, block.window)
-    gate, gate_slope = (y.masked_fill(near_logits == -math.inf, 0) for y in in_torch(x.gate, True)(near_logits))
-    count = gate.flip(3).cumsum_(3).flip(3)
-    _add_from_distance(count, block.window, math.inf)  # a band that is not slanted may pass the reach
-    if x.k_gate is not x.k:
-        scores[..., -block.M].add_(count[..., 0].clamp(max=0))  # a NaN gate must show in the output,
-    count = count.nan_to_num_(x.cap).clamp_(max=x.cap)  # and must not become a wild index
+    Neighbouring keys share entries, and each addition would wait for the last, so they take turns at several sums.
+    """
+    lane = torch.arange(positions.size(3), dtype=torch.int32, device=positions.device) % LANES
+    index = positions.int().add_(lane, alpha=npos).long()
 
-    z = _ungrouped(x, x.q_pos[:, :, block.rows].contiguous()) @ x.table.mT
-    z = z.contiguous().view(*queries.shape[:3], -1)  # (N, G, M, cap + 1)
-    slopes = torch.empty_like(z)
-    torch.sub(z.view(-1)[1:], z.view(-1)[:-1], out=slopes.view(-1)[:-1])  # one long row is faster than many short
-    slopes[..., -1] = 0
+    def sums(values: Tensor) -> Tensor:
+        lanes = values.new_zeros(*values.shape[:3], LANES * npos)  # not a view, into which MPS may add nothing
+        return lanes.scatter_add_(3, index, values).unflatten(3, (LANES, npos)).sum(3)
 
-    whole, fraction = count.long(), count.frac_()
-    below = z.gather(3, whole)
-    near_scores = band(scores, block.window).add_(below)
-    slope = torch.gather(slopes, 3, whole, out=below)
-    near_scores.addcmul_(fraction, slope)
-    if x.power is not None:
-        capped = torch.ones_like(scores, dtype=torch.bool)
-        band(capped, block.window).copy_(whole == x.cap)
-        power = x.power[:, :, block.rows]
-        total = (power * scores).masked_fill_(~capped, -math.inf).logsumexp(3, keepdim=True).nan_to_num_(neginf=0.0)
-        scores = torch.where(capped, power * scores - total + total / power, scores)
-
-    if lse is not None:
-        lse[..., block.rows] = scores.amax(3)
-    weights = torch.softmax(scores, 3, out=scores if scores.is_cpu else None)
-    if lse is not None:
-        lse[..., block.rows].sub_(weights.amax(3).log_())
-    return Scores(weights, gate_slope, whole, fraction, slope)
+    above = sums(positions.frac().mul_(dlogits))  # 0 at the cap
+    return sums(dlogits).sub_(above).add_(above.roll(1, 3))
 
 
-def _masked_logits(x: Heads, block: Block, queries: Tensor, keys: Tensor) -> Tensor:
-    logits = product(x.scale * queries, keys[:, block.keys].mT)
-    logits[..., -block.M :].add_(block.future[: block.M, : block.M])
-    if x.first_key is not None and block.seen_by_all > block.keys.start:
-        index = torch.arange(block.keys.start, block.seen_by_all, device=logits.device)
-        logits[..., : len(index)].masked_fill_(index < x.first_key[:, :, block.rows], -math.inf)
-    return logits
+def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor) -> None:
+    """total (B, H_kv, K, D) += weights (B, H, M, K) transposed, times rows (B, H, M, D)."""
+    B, H_kv, K, D = total.shape
+    total.add_(weights.view(B * H_kv, -1, K).mT.bmm(rows.view(B * H_kv, -1, D)).view(total.shape))
 
 
-def _add_from_distance(pairs: Tensor, distance: int, value: float) -> None:
-    """Add to those of a block's pairs (N, G, M, K) whose key is so many tokens back, or more."""
-    M, K = pairs.shape[2:]
-    if distance < K:
-        pairs[..., : K - distance].add_(pairs.new_full((M, K - distance), value).tril_(K - M - distance))
+def _prepared(call: Call) -> Call:
+    x = call.widened()
+    return x._replace(pos_emb=x.pos_emb - x.pos_emb[..., -1:, :])
 
 
-def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor, scale: float = 1.0) -> None:
-    """total (N, K, D) += scale · weights (N, G, M, K) transposed, times rows (N, G, M, D)."""
-    total.add_(weights.flatten(1, 2).mT.bmm(rows.flatten(1, 2)), alpha=scale)
+def _with_dense_keys(x: Call) -> Call:
+    return x._replace(
+        k=x.k.contiguous(), v=x.v.contiguous(), k_gate=None if x.k_gate is None else x.k_gate.contiguous()
+    )
 
 
-def _as_heads(call: Call, gate: str) -> Heads:
-    q, k, v, pos_emb, k_gate, q_pos, first_key, power, scale, reach = call
-    (B, H, Tq, D), (_, H_kv, Tk, _) = q.shape, k.shape
-    N, G, dtype = B * H_kv, H // H_kv, torch.promote_types(q.dtype, torch.float32)
-    q = q.to(dtype).contiguous()
-    k, v = k.to(dtype).flatten(0, 1).contiguous(), v.to(dtype).flatten(0, 1).contiguous()
-    k_gate = k if k_gate is None else k_gate.to(dtype).flatten(0, 1).contiguous()
-    q = q.view(N, G, Tq, D)
-    q_pos = q if q_pos is None else q_pos.to(dtype).contiguous().view(q.shape)
-    table, cap = (
-        pos_emb - pos_emb[..., -1:, :],
-        pos_emb.size(-2) - 1,
-    )  # softmax ignores a constant, so z is 0 at the cap
-    if power is not None:
-        power = power.expand(B, Tq).repeat_interleave(H_kv, 0)[:, None, :, None]
-    if first_key is not None:  # a query that sees no key is given its own, and its result is dropped
-        own = torch.arange(Tk - Tq, Tk, device=q.device)
-        first_key = first_key.clamp(min=0).minimum(own).repeat_interleave(H_kv, 0)[:, None, :, None]
-    return Heads(q, k, v, k_gate, q_pos, table, power, first_key, scale, reach or Tk, cap, H, gate)
+def _queries(x: Call, rows: slice) -> Tensor:
+    return x.scale * x.q[:, :, rows].contiguous()
 
 
-def _ungrouped(x: Heads, rows: Tensor) -> Tensor:
-    """(N, G, M, C) as (B, H, M, C)."""
-    return rows.view(-1, x.H, *rows.shape[2:])
-
-
-def _sees_nothing(first_key: Tensor, Tk: int) -> Tensor:
-    """(B, 1, Tq, 1)."""
-    own = torch.arange(Tk - first_key.size(1), Tk, device=first_key.device)
-    return (first_key > own)[:, None, :, None]
-
-
-def _shaped_like(like: Tensor, x: Tensor) -> Tensor:
-    return x.view(like.shape).to(like.dtype)
+def _without_blind_rows(x: Call, rows: Tensor) -> Tensor:
+    """Zeros in (B, H, Tq, D), for the queries that see no key."""
+    if x.first_key is None:
+        return rows
+    own_key = torch.arange(x.k.size(2) - x.q.size(2), x.k.size(2), device=rows.device)
+    return rows.masked_fill((x.first_key > own_key)[:, None, :, None], 0)

@@ -1,36 +1,17 @@
 """How the eager path cuts its work into blocks of queries, and finds the keys that each block must count."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from nanocope.kernels.call import Call
 from nanocope.kernels.gate import in_torch
 
-FEW_QUERIES = 16  # so many count all their keys, which needs no host sync
+FEW_QUERIES = 16  # so many count all their keys, and so never wait for the device
 STEP = 32  # of the windows; a CPU does what is left of a row without vector instructions
-FLASH_FROM = 1280  # on fewer far keys, the flash kernel's large tiles waste too much beside the diagonal
-KEEP_BYTES = 100e6  # the most that a call keeps for its backward pass, which then need not compute it again
-
-
-class Heads(NamedTuple):
-    """A call's inputs in float32 or float64, as N = B·H_kv heads that each serve G query heads."""
-
-    q: Tensor  # (N, G, Tq, D)
-    k: Tensor  # (N, Tk, D), as are v and k_gate
-    v: Tensor
-    k_gate: Tensor  # k itself, unless the gates have keys of their own
-    q_pos: Tensor  # q itself, unless others read the table
-    table: Tensor  # (cap + 1, D) or (H, cap + 1, D), with a last row of 0
-    power: Tensor | None  # (N, 1, Tq, 1)
-    first_key: Tensor | None  # (N, 1, Tq, 1), from 0 to the query's own index
-    scale: float
-    reach: int
-    cap: int
-    H: int  # query heads in a batch row
-    gate: str
+FLASH_TILE = 768  # the queries in one call of PyTorch's flash kernel, and the fewest keys that are worth one
 
 
 class Block(NamedTuple):
@@ -40,7 +21,6 @@ class Block(NamedTuple):
     keys: slice
     seen_by_all: int  # first_key hides no key from this one on
     window: int  # a key so many tokens back, or more, is at the cap
-    future: Tensor  # (M, M) or larger, -inf above the diagonal
 
     @property
     def M(self) -> int:
@@ -50,140 +30,92 @@ class Block(NamedTuple):
     def K(self) -> int:
         return self.keys.stop - self.keys.start
 
-    def within(self, distance: int) -> "Block":
-        """Without the keys that are so many tokens back, or more, for every row."""
-        start = max(self.keys.start, self.keys.stop - self.M + 1 - distance)
-        return self._replace(keys=slice(start, self.keys.stop))
+    @property
+    def W(self) -> int:
+        """The width of its `band`."""
+        return self.window if self.window <= self.K - self.M + 1 else self.K
 
-    def split(self, M: int) -> Iterator["Block"]:
-        for row in reversed(range(self.rows.start, self.rows.stop, M)):
-            stop = min(row + M, self.rows.stop)
-            keys = slice(self.keys.start, self.keys.stop - (self.rows.stop - stop))
-            yield self._replace(rows=slice(row, stop), keys=keys, seen_by_all=min(self.seen_by_all, keys.stop))
+    def near(self) -> slice:
+        """The keys that are in some row's window."""
+        return slice(max(self.keys.start, self.keys.stop - self.M + 1 - self.window), self.keys.stop)
 
 
 def product(x: Tensor, y: Tensor) -> Tensor:
-    """(N, G, M, A) times (N, A, C). A group's queries are stacked, so that its keys are never repeated."""
-    N, G, M, A = x.shape
-    return x.reshape(N, G * M, A).bmm(y).view(N, G, M, -1)
+    """(B, H, M, A) times (B, H_kv, A, C). Queries that share keys are stacked, so that the keys are not repeated."""
+    B, H, M, A = x.shape
+    return x.reshape(B * y.size(1), -1, A).bmm(y.flatten(0, 1)).view(B, H, M, -1)
 
 
 def band(x: Tensor, window: int) -> Tensor:
-    """A slanted view of x (N, G, M, K) with each row's own window; all of x if some row has fewer keys."""
-    N, G, M, K = x.shape
+    """A slanted view of a new x (B, H, M, K), with each row's own window; all of x if some row has fewer keys."""
+    B, H, M, K = x.shape
     first = K - M + 1 - window
-    return x if first < 0 else x.as_strided((N, G, M, window), (G * M * K, M * K, K + 1, 1), first)
+    return x if first < 0 else x.as_strided((B, H, M, window), (H * M * K, M * K, K + 1, 1), first)
 
 
-def block_rows(x: Heads, keys: int) -> int:
-    """The rows of a block that has about so many keys."""
-    n_heads = x.q.size(0) * x.q.size(1)
-    if not x.q.is_cpu:  # large blocks need few launches
-        return min(1024, max(32, 2**25 // (n_heads * keys)))
+def block_rows(call: Call) -> int:
+    heads = call.q.size(0) * call.q.size(1)
+    if not call.q.is_cpu:  # large blocks need few launches
+        return min(1024, max(32, 2**25 // (heads * call.k.size(2))))
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
-    if n_heads <= 6 and keys < x.k.size(1):
-        return 192
-    if n_heads <= 12 and keys >= 512 and x.first_key is None:
-        return 96
-    return 64 if n_heads <= 64 else 32
+    return 128 if heads <= 4 else 64 if heads <= 64 else 32
 
 
-def may_use_flash(x: Heads) -> bool:
-    """The kernel scales its mask too, so a scale must be positive."""
-    return x.q.is_cpu and x.first_key is x.power is None and x.scale > 0 and FLASH_FROM < x.q.size(2) == x.k.size(1)
+def all_queries(call: Call) -> Block:
+    Tq, Tk = call.q.size(2), call.k.size(2)
+    return Block(slice(0, Tq), slice(0, Tk), 0 if call.first_key is None else Tk, min(call.reach or Tk, Tk))
 
 
-def cut(x: Heads) -> list[Block]:
-    """The blocks, each with all the keys that it sees. The largest is first: the rest reuse its memory."""
-    Tq, Tk = x.q.size(2), x.k.size(1)
-    M = Tq if Tq <= FEW_QUERIES else min(Tq, block_rows(x, FLASH_FROM if may_use_flash(x) else Tk))
-    future = x.q.new_full((M, M), -math.inf).triu_(1)
-    whole = Block(slice(0, Tq), slice(0, Tk), 0 if x.first_key is None else Tk, min(x.reach, Tk), future)
-    blocks = list(whole.split(M))
-    if x.first_key is None or Tq <= FEW_QUERIES:
-        return blocks
-    oldest, newest = torch.stack(x.first_key.flatten(1).aminmax(dim=0)).tolist()  # over the heads
-    blocks = [
-        block._replace(keys=slice(min(oldest[block.rows]), block.keys.stop), seen_by_all=max(newest[block.rows]))
-        for block in blocks
-    ]
-    return sorted(blocks, key=lambda block: -block.K)
-
-
-def narrow_windows(x: Heads, blocks: list[Block]) -> list[Block]:
-    """Give each block a window within which all its rows reach the cap, if that saves work."""
-    if x.q.size(2) <= FEW_QUERIES:
-        return blocks
-    guess = _rounded_up(2 * x.cap + 4 * x.cap**0.5 + 1)  # enough if half of the gates are open
-    if len(blocks) < 8:
-        return _search(x, blocks, guess)
-    # Three blocks show where to start for the rest, and whether gates are too sparse for any window to do.
-    scouts = _search(x, blocks[:3], guess)
-    return scouts + _search(x, blocks[3:], min(block.window for block in scouts))
-
-
-def _search(x: Heads, blocks: list[Block], guess: int) -> list[Block]:
-    """Widen each block's guess until it does. One host sync a round."""
-    blocks, tries = list(blocks), dict.fromkeys(range(len(blocks)), guess)
-    while tries := {i: window for i, window in tries.items() if _worth_trying(blocks[i], window)}:
-        counts = torch.stack([_least_count(x, blocks[i], window) for i, window in tries.items()]).tolist()
-        wider = {}
-        for (i, window), count in zip(tries.items(), counts, strict=True):
-            if count >= x.cap * 1.0001:  # with room for a sum that rounds otherwise
-                blocks[i] = blocks[i]._replace(window=window)
-            elif count > 0:
-                wider[i] = _rounded_up(min(1.05 * window * x.cap / count + 1, blocks[i].K))
-        tries = wider
+def cut(call: Call) -> list[Block]:
+    """The blocks, each with all the keys that it sees. The last comes first, so that the rest fit into its memory."""
+    whole, M = all_queries(call), block_rows(call)
+    if whole.M <= FEW_QUERIES:
+        return [whole]
+    if call.first_key is not None:
+        oldest, newest = torch.stack(call.first_key.clamp(min=0).aminmax(dim=0)).tolist()  # over the batch
+    blocks = []
+    for stop in range(whole.M, 0, -M):
+        rows, end = slice(max(0, stop - M), stop), whole.K - whole.M + stop
+        start = seen_by_all = 0
+        if call.first_key is not None:
+            start = min(*oldest[rows], whole.K - whole.M + rows.start)
+            seen_by_all = min(max(newest[rows]), end)
+        blocks.append(Block(rows, slice(start, end), seen_by_all, whole.window))
     return blocks
 
 
-def _rounded_up(window: float) -> int:
-    return STEP * math.ceil(window / STEP)
+def narrowed(call: Call, gate: str, block: Block) -> Block:
+    """With a window in which all its rows reach the cap, if that saves work. Each try waits for the device.
 
-
-def _worth_trying(block: Block, window: int) -> bool:
-    return window <= block.K - block.M + 1 and 1.5 * window < min(block.window, block.K)
-
-
-def _least_count(x: Heads, block: Block, window: int) -> Tensor:
-    """Hidden keys may count here: a row whose window holds one sees nothing beyond it."""
-    logits = product(x.scale * x.q[:, :, block.rows], x.k_gate[:, block.within(window).keys].mT)
-    return in_torch(x.gate)(band(logits, window)).sum(3).min()
-
-
-def flash_distance(x: Heads, blocks: list[Block]) -> int:
-    """From what distance on keys go to PyTorch's flash kernel; Tk if none do.
-
-    The kernel takes one distance for all rows. A block with a wider window does all its keys itself, and the
-    kernel's work on it is lost. So take the window that leaves the fewest pairs to do here.
+    Hidden keys may count here: a row whose window holds one sees nothing beyond it.
     """
-    Tk = x.k.size(1)
-    if not may_use_flash(x):
-        return Tk
-    distance, least, lost = Tk, math.inf, 0
-    affordable = sum(block.K for block in blocks) / 8
-    for i, block in enumerate(sorted(blocks, key=lambda block: -block.window)):
-        left = 3 * lost + (len(blocks) - i) * block.window  # the kernel is only a little faster, pair for pair
-        if block.window + FLASH_FROM <= Tk and lost <= affordable and left < least:
-            distance, least = block.window, left
-        lost += block.K
-    return distance
+    cap, gate_keys = call.pos_emb.size(-2) - 1, call.k if call.k_gate is None else call.k_gate
+    guess = 2 * cap + 4 * cap**0.5 + 1  # enough if half of the gates are open
+    while call.q.size(2) > FEW_QUERIES:
+        trial = block._replace(window=STEP * math.ceil(guess / STEP))
+        if trial.window > min(block.K - block.M + 1, block.window / 1.5, block.K / 1.5):
+            break
+        logits = product(call.scale * call.q[:, :, block.rows], gate_keys[:, :, trial.near()].mT)
+        least = in_torch(gate)(band(logits, trial.window)).sum(3).min().item()
+        if least >= cap * 1.0001:  # with room for a sum that rounds otherwise
+            return trial
+        guess = min(1.05 * trial.window * cap / least + 1, block.K) if least > 0 else block.K
+    return block
 
 
-def without_far_keys(x: Heads, blocks: list[Block], far: int) -> Iterator[Block]:
-    """What the flash kernel leaves to do."""
-    Tk = x.k.size(1)
-    for block in blocks:
-        if block.window <= far < Tk:
-            yield block.within(far)
-        else:
-            yield from block.split(block_rows(x, Tk))
+def split_off_far_keys(call: Call, blocks: list[Block]) -> tuple[list[Block], list[tuple[slice, slice]]]:
+    """What is left of the blocks, and the rows and keys that the CPU's flash kernel takes.
 
-
-def fit_to_keep(x: Heads, blocks: list[Block]) -> bool:
-    size = x.q.element_size()
-    total = 0
-    for block in blocks:
-        W = block.window if block.window <= block.K - block.M + 1 else block.K  # as in `band`
-        total += block.M * (block.K * size + W * (3 * size + 8))  # the weights; three floats and an index
-    return x.q.size(0) * x.q.size(1) * total <= KEEP_BYTES
+    It takes several blocks at once, with the keys that lie before all their windows.
+    """
+    if not call.q.is_cpu or call.first_key is not None:
+        return blocks, []
+    left, far, n = [], [], max(1, FLASH_TILE // blocks[0].M)
+    for i in range(0, len(blocks), n):
+        group = blocks[i : i + n]
+        start = min(block.near().start for block in group)
+        if start >= FLASH_TILE:
+            far.append((slice(group[-1].rows.start, group[0].rows.stop), slice(0, start)))
+            group = [block._replace(keys=slice(start, block.keys.stop)) for block in group]
+        left += group
+    return left, far

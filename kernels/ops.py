@@ -28,7 +28,8 @@ def attention(call: Call, gate: str, backend: str) -> Tensor:
         if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in call.differentiable):
             raise NotImplementedError(_NO_TANGENTS)
         return _FORWARD[backend](*call, gate, False)[0]
-    if backend == "eager" and call.q.size(2) == 1 and not needs_grad:
+    decoding = call.q.size(2) == 1 and not needs_grad and not torch._C._are_functorch_transforms_active()
+    if backend == "eager" and decoding:
         with no_autocast(call.q.device):
             return eager.one_query(call, gate)
     # A CPU has memory to spare, unless ranks share it: they split a window in order to save some.
