@@ -65,6 +65,13 @@ def checked_call(
     scale: float | None, first_key: Tensor | None, reach: int | None, train_length: int | None,
 ) -> Call:  # fmt: skip
     """Each error names the argument at fault. Nothing here waits for the device."""
+    optional = {name: x for name, x in {"k_gate": k_gate, "q_pos": q_pos}.items() if x is not None}
+    for name, x in {"q": q, "k": k, "v": v, "pos_emb": pos_emb, **optional}.items():
+        if not isinstance(x, Tensor):
+            raise ValueError(f"{name} must be a tensor, not {_described(x)}")
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise ValueError("scale must be a number, which takes no gradient. To learn one, multiply q or k_gate by it")
+
     device = q.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):  # as SDPA does
         half = torch.get_autocast_dtype(device.type)

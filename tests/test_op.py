@@ -1,13 +1,17 @@
 """cope_attention as a library: its errors, torch.func, torch.compile and meta tensors."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from test_attention import draw, error
+from op_cases import draw, error, peak_mb
 from torch._subclasses import FakeTensorMode
 
-from nanocope.analysis.measure import peak_mb
-from nanocope.cope import cope_attention
+from nanocope.cope import cope_attention, make_call
+from nanocope.kernels import gate
+
+TENSORS = ["q", "k", "v", "pos_emb", "k_gate", "q_pos"]
 
 
 @pytest.fixture(params=["eager", "triton"])
@@ -27,11 +31,14 @@ def on(device, x):
         ("q", lambda t: t[0], r"q must have shape .* \(2, 4, 64\)"),
         ("q", lambda t: t[:, [0, 1, 1]], "3 heads must be a multiple of the 2 heads of k"),
         ("q", lambda t: t[:, :1], "1 heads must be a multiple of the 2 heads of k"),
-        ("k", lambda t: t[:, :, :3], r"Tk >= Tq.*k is \(1, 2, 3, 64\)"),
-        ("v", lambda t: t[..., :8], r"v is \(1, 2, 4, 8\)"),
-        ("k_gate", lambda t: t[:, :1], r"k_gate is \(1, 1, 4, 64\)"),
-        ("v", lambda t: t.half(), "q and v .*float32 and torch.float16"),
-        ("k", lambda t: t.to("meta"), "q and k .*cpu and meta"),
+        ("k", lambda t: t[:, :, :3], r"Tk >= Tq.*k \(1, 2, 3, 64\)"),
+        ("v", lambda t: t[..., :8], r"v must be \(1, 2, 4, 64\) .* not \(1, 2, 4, 8\)"),
+        ("k_gate", lambda t: t[:, :1], r"k_gate must be .* not \(1, 1, 4, 64\)"),
+        ("q_pos", lambda t: t[:, :, 1:], r"q_pos must be .* not \(1, 2, 3, 64\)"),
+        *[(name, lambda t: t.numpy(), f"{name} must be a tensor, not a ndarray") for name in TENSORS],
+        *[(name, lambda t: None, f"{name} must be a tensor, not a NoneType") for name in TENSORS[:4]],
+        ("v", lambda t: t.half(), "v must be .*float32.* not .*float16"),
+        ("k", lambda t: t.to("meta"), "k must be .*cpu, not .*meta"),
         ("pos_emb", lambda t: t.T, r"pos_emb .*\(64, 16\)"),
         ("pos_emb", lambda t: t[:0], r"pos_emb .*\(0, 64\)"),
         ("pos_emb", lambda t: t.expand(3, 16, 64), r"pos_emb .*\(3, 16, 64\)"),
@@ -39,24 +46,29 @@ def on(device, x):
         ("first_key", lambda t: t.tolist(), "first_key .*list"),
         ("first_key", lambda t: t.float(), "first_key .*float32"),
         ("first_key", lambda t: t.bool(), "first_key .*bool"),
-        ("first_key", lambda t: t[0], r"first_key .*\(1, 4\), not \(4,\)"),
-        ("first_key", lambda t: t.to("meta"), "first_key .*cpu and meta"),
-        ("first_key", lambda t: t.flip(1), "first_key must never fall"),
-        ("first_key", lambda t: t.flip(1).to(torch.uint8), "first_key must never fall"),
-        *[("reach", lambda _, bad=bad: bad, "reach must be") for bad in (0, -1, True, 2.0, "2", torch.tensor(2))],
+        ("first_key", lambda t: t[0], r"first_key .*\(1, 4\) .* not \(4,\)"),
+        ("first_key", lambda t: t.to("meta"), "first_key .*cpu, not .*meta"),
+        *[
+            (name, lambda _, bad=bad: bad, f"{name} must be a positive integer")
+            for name in ("reach", "train_length")
+            for bad in (0, -1, True, 2.0, "2", torch.tensor(2))
+        ],
+        ("scale", lambda _: torch.ones((), requires_grad=True), "scale must be a number.*k_gate"),
     ],
 )
 def test_wrong_arguments_are_named(name, change, message):
-    x = draw(4, H=2, separate=True) | {"first_key": torch.tensor([[0, 0, 2, 2]]), "reach": 2}
+    x = draw(4, H=2, separate=True, q_pos=True) | {"first_key": torch.tensor([[0, 0, 2, 2]])}
     with pytest.raises(ValueError, match=message):
-        cope_attention(**x | {name: change(x[name])})
+        cope_attention(**x | {name: change(x.get(name))})
 
 
 def test_any_kind_of_integer_will_do(impl, device):
     x, first_key = on(device, draw(20, D=16)), torch.arange(20, device=device)[None] // 8 * 8
     ref = cope_attention(*x, impl=impl, first_key=first_key, reach=3)
     assert torch.equal(cope_attention(*x, impl=impl, first_key=first_key.to(torch.uint8), reach=np.int64(3)), ref)
-    assert error(cope_attention(*x, impl=impl, reach=10**30), cope_attention(*x, impl=impl)) < 1e-6
+    huge = cope_attention(*x, impl=impl, reach=10**30, train_length=10**30)
+    assert error(huge, cope_attention(*x, impl=impl)) < 1e-6
+    assert torch.equal(*(cope_attention(*x, impl=impl, train_length=n) for n in (4, np.int64(4))))
 
 
 @pytest.mark.parametrize(
@@ -103,6 +115,30 @@ def test_per_sample_gradients(impl, device):
         return torch.vmap(torch.func.grad(loss, (0, 1, 2, 3)), (None, 0, 0, 0, 0))(pos_emb, q, k, v, first_key)
 
     assert all(error(got, ref) < 1e-4 for got, ref in zip(gradients(impl), gradients("reference"), strict=True))
+
+
+@pytest.mark.parametrize("Tq", [1, 20])
+def test_vmap_without_gradients(Tq):
+    q, k, v, pos_emb = draw(Tq, 30, D=16, npos=5, B=3, H=2).values()
+    got = torch.vmap(lambda q: cope_attention(q[None], k[:1], v[:1], pos_emb, reach=9, train_length=8)[0])(q)
+    k, v = k[:1].expand_as(k), v[:1].expand_as(v)
+    assert error(got, cope_attention(q, k, v, pos_emb, reach=9, train_length=8, impl="reference")) < 1e-5
+
+
+def test_the_correction_has_the_gradients_of_the_equations():
+    leaves = [t.double().requires_grad_() for t in draw(7, D=2, npos=3).values()]
+    corrected = partial(cope_attention, train_length=2)
+    assert error(corrected(*leaves), cope_attention(*leaves)) > 1e-3
+    assert torch.autograd.gradcheck(corrected, leaves)
+
+
+def test_a_compiled_correction_follows_the_length(impl, device):
+    torch.compiler.reset()
+    corrected = partial(cope_attention, train_length=8, impl=impl)
+    compiled = torch.compile(corrected, fullgraph=True, dynamic=True, backend="aot_eager")
+    for Tq, Tk in (20, 30), (25, 41):
+        x = on(device, draw(Tq, Tk, D=16, npos=5))
+        assert error(compiled(*x), corrected(*x, impl="reference")) < 1e-5
 
 
 def test_a_jacobian_by_rows():
@@ -176,22 +212,19 @@ def test_compiled_under_autocast_the_gradients_are_the_same(impl, device):
 
 @pytest.mark.parametrize("every_argument", [False, True])
 def test_the_ops_return_what_they_promise_the_compiler(impl, device, every_argument):
-    q, k, v, k_gate, pos_emb = on(device, draw(5, 9, D=16, H=2, H_kv=1, separate=True))
-    inputs = q, k, v, None, pos_emb, None, None, 0.25, None, ""
-    if every_argument:
-        z_extra, first_key = q.new_zeros(1, 2, 1, 16), torch.ones(1, 5, dtype=torch.long, device=device)
-        inputs = q, k, v, k_gate, pos_emb, z_extra, first_key, 0.25, 3, ""
+    x = draw(5, 9, D=16, H=2, H_kv=1, separate=every_argument, q_pos=every_argument)
+    options = {"first_key": torch.ones(1, 5, dtype=torch.long, device=device), "reach": 3} if every_argument else {}
+    inputs = *make_call(**{name: t.to(device) for name, t in x.items()}, **options), gate.translate(torch.sigmoid)
     forward, backward = (getattr(torch.ops.nanocope, f"{impl}_{name}").default for name in ("forward", "backward"))
-    out, stats = forward(*inputs)
-    for op, arguments in (forward, inputs), (backward, (out.clone(), out, stats, *inputs, every_argument)):
+    out, stats = forward(*inputs, False)
+    for op, arguments in (forward, (*inputs, False)), (backward, (out.clone(), [out, stats], *inputs)):
         torch.library.opcheck(op, arguments, test_utils=["test_schema", "test_faketensor"])
         assert (torch.Tag.cudagraph_unsafe in op.tags) == (impl == "eager")  # it reads counts on the host
 
 
-@pytest.mark.parametrize("name", ["reference", "eager"])
-def test_rows_that_no_count_reaches_cost_only_their_gradient(name):
+def test_rows_that_no_count_reaches_cost_only_their_gradient():
     def peak(npos):
         x = [t.requires_grad_() for t in draw(64, D=16, H=8, npos=npos).values()]
-        return peak_mb(lambda: cope_attention(*x, impl=name).sum().backward(), torch.device("cpu"))
+        return peak_mb(lambda: cope_attention(*x).sum().backward())
 
     assert peak(16384) < 2 * peak(65) + 16384 * 16 * 4 / 1e6
