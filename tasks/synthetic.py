@@ -187,7 +187,7 @@ class Needle(Task):
     keys = [f"k{n}" for n in range(32)]
     values = [f"v{n}" for n in range(32)]
     words = [*filler, *keys, *values]
-    most_pairs, smallest = 10, 12
+    most_pairs, smallest = 10, 16
 
     def __init__(self, options: TaskOptions, dataset: str) -> None:
         require(options.task_size >= 6, f"needle needs a task_size of 6 or more, not {options.task_size}")
@@ -200,11 +200,14 @@ class Needle(Task):
     def example(self, rng: random.Random, split: str, size: int) -> Example:
         keys = rng.sample(self.keys, min(self.most_pairs, size // 6))
         pairs = [[key, rng.choice(self.values)] for key in keys]
-        filler = rng.choices(self.filler, k=size * self.setting(split) - 4 * len(pairs))  # a pair stands twice
+        asked = rng.sample(pairs, len(pairs))
+        if split == "train":  # with repeats, guessing by elimination never pays, and a short example asks often
+            asked = rng.choices(pairs, k=min(self.most_pairs, size // 2 - len(pairs)))
+        filler = rng.choices(self.filler, k=size * self.setting(split) - 2 * len(pairs) - 2 * len(asked))
         pieces = pairs + [[word] for word in filler]
         rng.shuffle(pieces)
         example = [(word, False) for piece in pieces for word in piece]
-        for key, value in rng.sample(pairs, len(pairs)):
+        for key, value in asked:
             example += [(key, False), (value, True)]
         return example
 
