@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-SEEDS = 1, 2, 3  # the search for the learning rate uses the first
+SEEDS = 1, 2, 3
 TASK_RATES = 1.5e-3, 3e-3, 6e-3
 TEXT_RATES = 2e-3, 5e-3, 1.2e-2
 CONTEXTS = 64, 256, 1024, 4096, 16384
-DISTANCES = 32, 128, 512
 ENCODINGS = "cope", "abs", "rel", "rope", "alibi", "none"
 RIVALS = "cope", "rel", "rope", "alibi"  # those that go beyond their training length
 
@@ -52,15 +51,16 @@ def digest_of(*parts: Any) -> str:
 
 @dataclass
 class Arm:
-    """One row of a table: a search over `rates` on the first seed, then the other seeds at the best rate."""
+    """One row of a table: a search over `rates` on one seed, then all of `seeds` at the best rate."""
 
     table: str
     name: str
     train: dict[str, Any]
-    measure: dict[str, Any] = field(default_factory=dict)  # for eval.py
+    measure: dict[str, Any] | None = None  # flags of eval.py; None: only views measure it
     seeds: tuple[int, ...] = SEEDS
     rates: tuple[float, ...] = TASK_RATES
     start: "Arm | None" = None  # trained first, with the same rate and seed, to give the initial weights
+    search_seed: int = 1
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -86,8 +86,8 @@ class View:
     table: str
     name: str
     arm: Arm
-    kind: Literal["contexts", "distances", "correction"]  # experiments/measures.py has a function for each
-    sizes: tuple[int, ...] = ()  # the contexts or distances
+    kind: Literal["contexts", "splits", "filler"]  # experiments/measures.py has a function for each
+    sizes: tuple[int, ...]  # the contexts, each split's examples, or the lengths with filler
     changes: dict[str, Any] = field(default_factory=dict)  # to the model's options
     stretch: Literal["", "rope_factor", "rope_theta"] = ""  # the option that fits RoPE to each size
 
@@ -113,9 +113,9 @@ def records(row: Row, results: Path) -> dict[tuple[float, int], dict[str, Any]]:
 def best_rate(arm: Arm, results: Path) -> float | None:
     """None until the search is complete."""
     runs = records(arm, results)
-    if any((rate, arm.seeds[0]) not in runs for rate in arm.rates):
+    if any((rate, arm.search_seed) not in runs for rate in arm.rates):
         return None
-    return min(arm.rates, key=lambda rate: runs[rate, arm.seeds[0]]["search_loss"])
+    return min(arm.rates, key=lambda rate: runs[rate, arm.search_seed]["search_loss"])
 
 
 def arms() -> list[Arm]:
@@ -148,8 +148,11 @@ def task_arms() -> list[Arm]:
     task("recall", RIVALS, 300, capped, task="recall", task_size=40, task_ramp=300, batch_size=32, max_iters=1500)
     argument: dict[str, Any] = dict(task="argument", task_size=6, max_iters=1000)
     task("argument", RIVALS, 500, capped, **argument)
-    train = TASK | small | argument | dict(pos="cope", length_correction=True, train_length=8)
-    grid.append(Arm("argument", "cope, trained with the correction", train, {"examples": 500}, rates=(3e-3,)))
+
+    needle: dict[str, Any] = dict(task="needle", task_size=64, task_ramp=500, max_iters=800, batch_size=32, rel_max=31)
+    for pos in *RIVALS, "none":
+        train = TASK | small | needle | {"pos": pos}
+        grid.append(Arm("needle_training", pos, train, None, (1, 2, 3, 4, 5), (2.5e-3, 5e-3, 1e-2), search_seed=0))
 
     for n in 1, 3, 5:
         train = TASK | small | dict(pos="cope", task="counting", task_size=512, task_pass=50, task_variables=n)
@@ -169,8 +172,13 @@ def text_arms() -> list[Arm]:
     for table, dataset in ("text", "shakespeare_char"), ("code", "stdlib"):
         train = TEXT | dict(dataset=dataset, max_iters=800)
         grid += [Arm(table, pos, train | {"pos": pos}, measure, rates=TEXT_RATES) for pos in (*RIVALS, "abs")]
-    train = TEXT | dict(pos="cope", dataset="repeats", max_iters=800)
-    grid.append(Arm("repeats", "cope", train, measure, rates=(5e-3,)))
+    for pos in "rope", "cope":
+        train = TEXT | dict(dataset="shakespeare_char", max_iters=800, pos=pos, qk_norm=True)
+        grid.append(Arm("text", f"{pos}, qk_norm", train, measure, rates=TEXT_RATES))
+
+    train = TEXT | dict(pos="cope", dataset="letters", n_layer=1, n_head=4, n_embd=32, block_size=32, npos=8)
+    train |= dict(batch_size=24, beta2=0.99, max_iters=600)
+    grid.append(Arm("letters_training", "cope", train, None, tuple(range(1, 9)), (1e-2,)))
 
     train = TEXT | dict(pos="cope", dataset="shakespeare_char", block_size=256, batch_size=3, max_iters=800)
     for name, change in VARIANTS.items():  # at one of the two rates that tie for CoPE on this text
@@ -196,14 +204,15 @@ def views() -> list[View]:
         for name, pos, way in ways:
             sizes = CONTEXTS if pos == "cope" or name == "rel, corrected" else CONTEXTS[:-1]  # the last costs most
             grid.append(View(f"{table}_contexts", name, arm[table, pos], "contexts", sizes, **way))
-            grid.append(View(f"{table}_retrieval", name, arm[table, pos], "distances", DISTANCES, **way))
 
     for name, pos, way in ways[:2]:
-        grid.append(View("repeats_retrieval", name, arm["repeats", pos], "distances", (*DISTANCES, 2048), **way))
+        grid.append(View("letters", name, arm["letters_training", pos], "filler", (32, 128, 512, 2048, 8192), **way))
+        grid.append(View("argument_corrected", name, arm["argument", pos], "splits", (500, 500), **way))
 
-    for table in "selective_copy", "word_count", "recall", "argument":  # the others have no longer split
-        for pos in ("cope", "rel") if table in ("recall", "argument") else ("cope",):
-            grid.append(View("corrected_tasks", f"{table}, {pos}", arm[table, pos], "correction"))
+    for name, pos, way in [*ways, ("none", "none", {})]:
+        if name in ("cope", "cope, corrected", "rel, corrected", "alibi", "rope", "rope, YaRN", "none"):
+            grid.append(View("needle", name, arm["needle_training", pos], "splits", (200, 10), **way))
+    grid.append(View("needle", "cope, corrected, 50", arm["needle_training", "cope"], "splits", (1000, 50), corrected))
 
     # A reach of 256 changes nothing in training on 256 tokens, so without it that model is the plain one.
     for name, variant, changes in [
@@ -212,6 +221,5 @@ def views() -> list[View]:
         ("npos 64, reach 64", "npos 64, reach 64", {}),
         ("sinusoidal table", "sinusoidal table", {}),
     ]:
-        for label, change in (name, changes), (f"{name}, corrected", changes | corrected):
-            grid.append(View("reach", label, arm["variants", variant], "contexts", CONTEXTS[1:-1], change))
+        grid.append(View("reach", name, arm["variants", variant], "contexts", CONTEXTS[1:-1], changes))
     return grid

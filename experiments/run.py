@@ -1,10 +1,9 @@
-"""Run whatever the grid still lacks, keep each run's numbers, and rewrite docs/results.md from them."""
+"""Run whatever the grid still lacks, keep each run's numbers, and rewrite README.md beside it from them."""
 
 import contextlib
+import io
 import json
 import multiprocessing
-import random
-import string
 import sys
 import tempfile
 import time
@@ -24,7 +23,7 @@ from nanocope.cli.errors import require, run
 from nanocope.configurator import PathText, configure
 from nanocope.data import prepare_text
 from nanocope.experiments import grid, measures, tables
-from nanocope.training import loading, logs
+from nanocope.training import demo, loading, logs
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 
@@ -36,7 +35,7 @@ class ExperimentsConfig:
     jobs: int = 2  # runs side by side, on one thread each
     out_dir: PathText = "out-experiments"  # for the checkpoints and logs
     results: PathText = str(Path(__file__).parent / "results")  # a file per table; a run that is in it is skipped
-    page: PathText = str(Path(__file__).parents[1] / "docs/results.md")  # its marked tables are rewritten
+    page: PathText = str(Path(__file__).parent / "README.md")  # its marked tables are rewritten
 
 
 def flags(settings: dict[str, Any]) -> list[str]:
@@ -46,27 +45,25 @@ def flags(settings: dict[str, Any]) -> list[str]:
 def trained(arm: grid.Arm, rate: float, seed: int, out_dir: str) -> Path:
     """The run's folder, after whatever training it still lacked."""
     folder = arm.folder(out_dir, rate, seed)
+    if (folder / "ckpt.pt").exists() and loading.load_trained(folder)["iter_num"] == arm.settings["max_iters"]:
+        return folder
     settings = arm.settings | dict(learning_rate=rate, seed=seed, out_dir=folder)
     if arm.start:
         settings["init_from"] = trained(arm.start, rate, seed, out_dir) / "ckpt.pt"
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        train.main([*flags(settings), "--init_from=auto"])
+    train.main([*flags(settings), "--init_from=auto"])
     return folder
 
 
-def measure_arm(arm: grid.Arm, folder: Path, rt: Runtime) -> dict[str, Any]:
-    with (folder / "output.txt").open("a") as output, contextlib.redirect_stdout(output):
-        (scores,) = eval.main(flags(arm.measure | dict(out_dir=folder, device="cpu")))
-    if "task" in arm.train:  # examples of their own, apart from the reported ones
-        return {"search_loss": scores.pop("val_loss"), "scores": scores}
-
-    # The run is shorter than an epoch, so its last batches were new to it.
+def measure_arm(arm: grid.Arm, folder: Path) -> dict[str, Any]:
+    """Its scores, and the loss that the search goes by, which is never on the reported examples."""
     log = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-    scores = {"loss": scores["loss"]}
-    if arm.table == "variants":
-        scores |= measures.variant_facts(arm.train["dataset"], loading.load_trained(folder), rt)
-    return {"search_loss": mean(line["loss"] for line in log[-len(log) // 10 :]), "scores": scores}
+    last_batches = mean(line["loss"] for line in log[-len(log) // 10 :])  # new to it, as no run ends an epoch
+    if arm.measure is None:
+        return {"search_loss": last_batches, "scores": {}}
+    (row,) = eval.main(flags(arm.measure | dict(out_dir=folder, device="cpu")))
+    if "task" in arm.train:
+        return {"search_loss": row["val_loss"], "scores": {key: row[key] for key in row if "error/" in key}}
+    return {"search_loss": last_batches, "scores": {"loss": row["loss"]}}
 
 
 def run_once(row: grid.Row, rate: float, seed: int, cfg: ExperimentsConfig) -> None:
@@ -74,11 +71,12 @@ def run_once(row: grid.Row, rate: float, seed: int, cfg: ExperimentsConfig) -> N
         return
     started, rt = time.process_time(), Runtime(DeviceOptions(device="cpu"))
     record: dict[str, Any] = {"arm": row.name, "settings": row.digest, "rate": rate, "seed": seed}
-    if isinstance(row, grid.Arm):
-        record |= measure_arm(row, trained(row, rate, seed, cfg.out_dir), rt)
-    else:
-        state = loading.load_trained(trained(row.arm, rate, seed, cfg.out_dir))
-        record["scores"] = measures.BY_KIND[row.kind](row, state, rt)
+    with contextlib.redirect_stdout(io.StringIO()):
+        if isinstance(row, grid.Arm):
+            record |= measure_arm(row, trained(row, rate, seed, cfg.out_dir))
+        else:
+            state = loading.load_trained(trained(row.arm, rate, seed, cfg.out_dir))
+            record["scores"] = measures.BY_KIND[row.kind](row, state, rt)
     record["cpu_seconds"] = round(time.process_time() - started)
     facts = logs.environment(rt.device)
     with Path(cfg.results, f"{row.table}.jsonl").open("a") as file:
@@ -90,7 +88,7 @@ def run_arm(arm: grid.Arm, views: list[grid.View], cfg: ExperimentsConfig) -> No
     """The search, the other seeds, and then the views. One process does all that touches an arm's folders."""
     torch.set_num_threads(1)
     for rate in arm.rates:
-        run_once(arm, rate, arm.seeds[0], cfg)
+        run_once(arm, rate, arm.search_seed, cfg)
     best = grid.best_rate(arm, Path(cfg.results))
     assert best is not None
     rows: list[grid.Row] = [arm, *views]
@@ -99,25 +97,15 @@ def run_arm(arm: grid.Arm, views: list[grid.View], cfg: ExperimentsConfig) -> No
             run_once(row, best, seed, cfg)
 
 
-def repeats() -> str:
-    """Random letters in which strings come twice, so that a model can do nothing but learn to copy."""
-    rng = random.Random(0)
-
-    def letters(fewest: int, most: int) -> str:
-        return "".join(rng.choices(string.ascii_letters, k=rng.randint(fewest, most)))
-
-    return "".join(text + letters(0, 16) + text for text in (letters(8, 24) for _ in range(25000)))
-
-
 def prepare_data(datasets: set[str]) -> None:
     if "stdlib" in datasets:
-        train.prepare_demo_data()
+        demo.prepare()
     if "shakespeare_char" in datasets and not Path("data/shakespeare_char/meta.json").exists():
         prepare_text.main(["--source=shakespeare", "--tokenizer=char", "--out_dir=data/shakespeare_char"])
-    if "repeats" in datasets and not Path("data/repeats/meta.json").exists():
+    if "letters" in datasets and not Path("data/letters/meta.json").exists():
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "repeats.txt").write_text(repeats())
-            prepare_text.main([folder, "--tokenizer=char", "--out_dir=data/repeats"])
+            Path(folder, "letters.json").write_text(json.dumps([{"text": t} for t in measures.letter_documents()]))
+            prepare_text.main([folder, "--tokenizer=byte", "--out_dir=data/letters"])
 
 
 def main(argv: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Rewrite the tables and the figure of docs/results.md from the stored runs. Its prose is left alone."""
+"""Rewrite the tables and the figure of README.md from the stored runs. Its prose is left alone."""
 
 import re
 from pathlib import Path
@@ -35,35 +35,25 @@ def task_cells(seeds: list[Scores]) -> dict[str, str]:
     return cells | {"per sequence": " / ".join(f"{error:.1f}" for error in per_sequence)}
 
 
-def text_cells(seeds: list[Scores]) -> dict[str, str]:
-    cells = {"loss": spread(seeds, "loss", 3)}
-    if "path" in seeds[0]:
-        share = seeds[0]["band_share"]
-        cells |= {"band share": "–" if share is None else f"{share:.0%}", "path": seeds[0]["path"]}
-    return cells
-
-
-def view_cells(view: grid.View, seeds: list[Scores]) -> dict[str, str]:
-    cells = {column: spread(seeds, column, 2 if view.kind == "correction" else 3) for column in seeds[0]}
-    if view.table.endswith("_contexts"):
-        for times, column in (64, "4,096"), (256, "16,384"):
-            if column in seeds[0]:
-                cells[f"worst at {times} ×"] = f"{max(scores[column] - scores['64'] for scores in seeds):+z.3f}"
+def cells_of(row: grid.Row, seeds: list[Scores]) -> dict[str, str]:
+    if "error/id" in seeds[0]:
+        return task_cells(seeds)
+    if isinstance(row, grid.Arm):
+        return {"loss": spread(seeds, "loss", 3)}
+    cells = {column: spread(seeds, column, 3 if row.kind == "contexts" else 0) for column in seeds[0]}
+    for times, column in (64, "4,096"), (256, "16,384"):
+        if {"64", column} <= cells.keys():
+            cells[f"worst at {times} ×"] = f"{max(scores[column] - scores['64'] for scores in seeds):+z.3f}"
     return cells
 
 
 def markdown(table: str, results: Path) -> str:
     shown = []
     for row in rows_of(table):
-        runs = finished(row, results)
-        if not runs:
-            continue
-        seeds = [run["scores"] for run in runs]
-        if isinstance(row, grid.View):
-            cells = view_cells(row, seeds)
-        else:
-            cells = {"rate": f"{runs[0]['rate']:g}"} | (task_cells(seeds) if "task" in row.train else text_cells(seeds))
-        shown.append({"": row.name} | cells)
+        if runs := finished(row, results):
+            shown.append(
+                {"": row.name, "rate": f"{runs[0]['rate']:g}"} | cells_of(row, [run["scores"] for run in runs])
+            )
     if not shown:
         return "Not run yet.\n"
     columns = list(dict.fromkeys(column for cells in shown for column in cells))
