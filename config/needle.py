@@ -4,7 +4,7 @@
 out_dir = "out-needle"
 task = "needle"
 task_size = 64
-task_ramp = 720  # the lookup is learnt only while examples are short and have few pairs
+task_ramp = 500  # the lookup is learnt only while examples are short and have few pairs
 length_correction = True
 npos = 16
 rel_max = 31  # for --pos=rel: training must reach its last row
@@ -18,12 +18,12 @@ gradient_accumulation_steps = 2
 optimizer = "muon"
 learning_rate = 5e-3
 weight_decay = 0.0
-max_iters = lr_decay_iters = 1200
+max_iters = lr_decay_iters = 800
 warmup_iters = 20
 schedule = "linear"
 flat_fraction = 0.4
 min_lr = 0.0
 
-eval_interval = 1200
+eval_interval = 800
 eval_iters = 10  # 160 examples of "id", and three of "longer"
 log_interval = 100

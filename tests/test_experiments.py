@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 from statistics import mean
@@ -5,26 +6,30 @@ from statistics import mean
 import pytest
 from support import ROOT, curve, flags, load
 
-from nanocope import eval
+from nanocope import eval, train
+from nanocope.analysis import contexts
+from nanocope.configurator import configure
 from nanocope.experiments import grid, measures, run, tables
 from nanocope.training.runtime import DeviceOptions, Runtime
 
 pytest_plugins = ["support"]
 RESULTS = ROOT / "experiments/results"
+CPU = Runtime(DeviceOptions(device="cpu"))
 TINY = grid.TASK | dict(pos="cope", task="flipflop", task_size=8, n_embd=16, max_iters=30)
 
 
 @pytest.mark.parametrize("table", sorted({row.table for row in grid.rows()}))
 def test_the_page_shows_the_stored_runs_of_every_row(table):
     assert all(tables.finished(row, RESULTS) for row in tables.rows_of(table))
-    page = (ROOT / "docs/results.md").read_text("utf-8")
-    assert f"<!-- {table} -->\n{tables.markdown(table, RESULTS)}<!-- end -->" in page
+    if not table.endswith("_training"):  # those are seen through their views
+        page = (ROOT / "experiments/README.md").read_text("utf-8")
+        assert f"<!-- {table} -->\n{tables.markdown(table, RESULTS)}<!-- end -->" in page
 
 
 def test_the_grid_searches_reports_and_runs_only_what_is_missing(tmp_path, monkeypatch):
     arm = grid.Arm("tiny", "cope", dict(TINY), {"examples": 16}, seeds=(1, 2), rates=(1e-9, 1e-2))
     monkeypatch.setattr(grid, "arms", lambda: [arm])
-    monkeypatch.setattr(grid, "views", lambda: [grid.View("view", "again", arm, "correction")])
+    monkeypatch.setattr(grid, "views", lambda: [grid.View("view", "again", arm, "splits", (16, 16, 16))])
     page, stored = tmp_path / "page.md", tmp_path / "tiny.jsonl"
     page.write_text("Before\n<!-- tiny -->\nstale\n<!-- end -->\nAfter\n")
     argv = flags(jobs=1, out_dir=tmp_path / "out", results=tmp_path, page=page)
@@ -39,7 +44,7 @@ def test_the_grid_searches_reports_and_runs_only_what_is_missing(tmp_path, monke
     assert re.fullmatch(rf"Before\n.*\| cope \| 0.01 \| {error:.2f} ± .*After\n", page.read_text("utf-8"), re.S)
 
     error = mean(r["scores"]["error/dense"] for r in first[1:])  # the view has the same models
-    assert f"| again | {error:.2f} ± " in tables.markdown("view", tmp_path)
+    assert re.search(rf"\| again \|.* \| {error:.2f} ± ", tables.markdown("view", tmp_path))
 
     stored.write_text("".join(json.dumps(r | {"kept": True}) + "\n" for r in first[:2]))
     *kept, again = runs()
@@ -58,14 +63,28 @@ def test_an_arm_begins_where_its_start_ended(tmp_path):
 
 
 def test_the_views_give_what_the_documented_commands_do(fit, dataset, monkeypatch):
-    out, rt = fit(pos="rope", n_layer=1), Runtime(DeviceOptions(device="cpu"))
-    arm = grid.Arm("tiny", "rope", {"dataset": dataset})
-    for name, value in ("CONTEXTS", (64,)), ("TARGETS", 32), ("PASSAGES", 8):
-        monkeypatch.setattr(measures, name, value)
+    out, arm = fit(pos="rope", n_layer=1), grid.Arm("tiny", "rope", {"dataset": dataset})
+    monkeypatch.setattr(measures, "CONTEXTS", (64,))
+    monkeypatch.setattr(contexts, "TARGETS", 32)
     for stretch, value in ("rope_factor", 4), ("rope_theta", 10000 * 4 ** (16 / 14)):
-        asked = {"contexts": 64, "max_tokens": 32, "distances": 32, "examples": 8, stretch: value}
-        context, distance = eval.main(flags(out_dir=out, **asked))
+        (row,) = eval.main(flags(out_dir=out, contexts=64, **{stretch: value}))
         view = grid.View("tiny", "rope", arm, "contexts", (64,), stretch=stretch)
-        assert measures.by_context(view, load(out), rt) == {"64": pytest.approx(context["loss"])}
-        view = grid.View("tiny", "rope", arm, "distances", (32,), stretch=stretch)
-        assert measures.by_distance(view, load(out), rt) == {"32": pytest.approx(distance["gain"])}
+        assert measures.by_context(view, load(out), CPU) == {"64": pytest.approx(row["loss"])}
+
+
+def test_the_needle_recipe_is_the_one_that_was_measured():
+    arm = tables.rows_of("needle_training")[0]
+    recipe = vars(configure(train.TrainConfig, ["config/needle.py"]))
+    recipe["batch_size"] *= recipe["gradient_accumulation_steps"]
+    assert recipe["length_correction"] and recipe["learning_rate"] == grid.best_rate(arm, RESULTS)
+    others = "gradient_accumulation_steps length_correction device dtype compile eval_interval eval_iters log_interval"
+    assert {key for key, value in arm.settings.items() if recipe[key] != value} <= set(others.split())
+
+
+@pytest.mark.heavy
+def test_the_correction_keeps_a_far_letter(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run.prepare_data({"letters"})
+    plain, corrected = (dataclasses.replace(view, sizes=(512,)) for view in tables.rows_of("letters"))
+    state = load(run.trained(plain.arm, 1e-2, 1, tmp_path))
+    assert measures.by_filler(corrected, state, CPU)["512"] >= measures.by_filler(plain, state, CPU)["512"] > 50

@@ -117,10 +117,11 @@ def test_counting_commas_does_not_find_the_argument(split):
 
 def test_needles_grow_in_number_and_lie_all_over_the_longer_split():
     task = open_task(dict(task="needle", task_ramp=100))
-    for step, pairs, length in (0, 2, 12), (74, 5, 35), (100, 10, 64):
+    for step, questions, length in (0, 6, 16), (62, 8, 24), (100, 10, 64):
         x, y = task.training_batch(0, 0, 1, step)
-        assert ((y >= 0).sum(), x.shape[1] + 1) == (pairs, length)
+        assert ((y >= 0).sum(), x.shape[1] + 1) == (questions, length)
     asked = [seen for example in examples("needle", "longer", 4) for seen, _ in example]
+    assert all(seen.count(seen[-1]) == 2 for seen, _ in next(examples("needle", "longer", 1)))  # none asked twice
     assert len(asked) == 40 and max(map(len, asked)) == 16383
     assert {seen.index(seen[-1]) // 4096 for seen in asked} == {0, 1, 2, 3}
 
