@@ -1,11 +1,10 @@
-"""Rewrite the tables and the figure of README.md from the stored runs. Its prose is left alone."""
+"""Rewrite the tables of README.md from the stored runs. Its prose is left alone."""
 
 import re
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from nanocope.analysis import figures
 from nanocope.experiments import grid
 
 Scores = dict[str, Any]  # of one run
@@ -61,31 +60,8 @@ def markdown(table: str, results: Path) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def draw(results: Path, path: Path) -> None:
-    """The loss by context. An encoding has one colour, and is dashed where nothing helps it with the length."""
-    with figures.figure(path, 10, 4.2) as fig:
-        for ax, table in zip(fig.subplots(1, 2), ("text", "code"), strict=True):
-            lowest = []
-            for view in rows_of(f"{table}_contexts"):
-                assert isinstance(view, grid.View)
-                seeds = [run["scores"] for run in finished(view, results)]
-                if not seeds:
-                    continue
-                losses = [mean(scores[column] for scores in seeds) for column in seeds[0]]
-                style = {"rope_theta": ":", "rope_factor": "-."}.get(view.stretch, "-" if view.changes else "--")
-                color = f"C{grid.RIVALS.index(view.arm.name)}"
-                ax.plot(view.sizes, losses, style, color=color, marker=".", label=view.name)
-                lowest.append(min(losses))
-            ax.set(title=table, xlabel="tokens of context (trained on 64)", ylabel="loss on the same targets, in nats")
-            ax.set_ylim(min(lowest, default=0) - 0.03, min(lowest, default=0) + 0.5)  # RoPE leaves the picture
-            figures.size_axis(ax, grid.CONTEXTS)
-        fig.legend(*ax.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
-
-
 def write(results: Path, page: Path) -> None:
     def fill(match: re.Match) -> str:
         return f"<!-- {match[1]} -->\n{markdown(match[1], results)}<!-- end -->"
 
     page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text("utf-8"), flags=re.S), "utf-8")
-    if any(finished(view, results) for view in rows_of("text_contexts")):
-        draw(results, page.with_name("lengths.png"))
