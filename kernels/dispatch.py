@@ -29,7 +29,7 @@ def backend_for(call: Call, impl: str, cope: str) -> tuple[str, str]:
         head_size=operator.index(call.q.size(3)),  # a constant, even when compiled
         npos=operator.index(call.pos_emb.size(-2)),
         backward=call.needs_grad,
-        decoding=True if call.q.size(2) == 1 else False,  # noqa: SIM210. Compiled, bool() would stay symbolic
+        decoding=True if call.q.size(2) == 1 else False,  # compiled, bool() would stay symbolic  # noqa: SIM210
         k_gate=call.k_gate is not None,
         q_pos=call.q_pos is not None,
         first_key=call.first_key is not None,
