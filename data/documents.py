@@ -63,7 +63,7 @@ class Texts:
 
     def records(self, path: Path, kind: str) -> Iterator[str]:
         if kind == "table":
-            return table_texts(path, self.field or "text", self.encoding, self.quotes, self.columns)
+            return table_texts(path, self.field or "text", self.encoding, self.quotes, self.columns, self.report)
         if kind in ("Parquet", "Arrow"):
             return columnar_texts(path, self.field or "text", kind)
         return json_texts(path, self.field, self.encoding)

@@ -14,8 +14,9 @@ from nanocope.data.tokenization import well_formed
 
 MAX_RECORD = 32 << 20  # characters; a record is held in memory whole, several times over
 MAX_JSON = 256 << 20  # characters of a .json file whose records lie inside one object
-MAX_MARKS = 10_000_000  # opening brackets, commas and colons in one object; each may take 60 bytes once parsed
+MAX_MARKS = 8_000_000  # opening brackets, commas and colons in one object or row; each may take 90 bytes once parsed
 TOO_LONG = f"is over the limit of {MAX_RECORD >> 20} MiB for a record; split it, or save it as plain text"
+UNWRAP = "take its records out, as with `jq -c '.data[]'`"
 JSON = json.JSONDecoder(strict=False, parse_int=float)  # allows a raw tab in a string, and any number
 BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")  # joined files have byte-order marks in the middle
 
@@ -99,9 +100,12 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
                 record, end = JSON.raw_decode(text, start)
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(text) - 10 or error.msg.startswith("Unterminated")
-                if is_cut and (more := file.read(max(BLOCK, len(text) - start))):
+                if is_cut and len(text) - start > MAX_RECORD:
+                    require_wrapper(TextFile(path, encoding), where, open_string=len(text) - error.pos)
+                if is_cut and (more := file.read(max(BLOCK, (len(text) - start) // 2))):
                     text, start = text[start:] + more, 0
-                    require_small(text, len(text) - len(more), where, TextFile(path, encoding))
+                    is_light = len(text) < MAX_MARKS or sum(map(text.count, "{[,:")) <= MAX_MARKS
+                    require(is_light, f"{where} is over the limit of {MAX_MARKS:,} keys and values; {UNWRAP}")
                     continue
                 if start == len(text) and not open_arrays:
                     return
@@ -114,15 +118,11 @@ def json_records(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
             start, number = end, number + 1
 
 
-def require_small(text: str, unfinished: int, where: str, file: TextFile) -> None:
-    """`text` starts with an object that is still `unfinished` after so many characters. It is about to be parsed."""
-    remedy = "take its records out, as with `jq -c '.data[]'`"
-    if unfinished > MAX_RECORD:  # in a .json file it may hold the records, as in {"data": [...]}
-        require(".json" in map(str.lower, file.path.suffixes), f"{where} {TOO_LONG}")
-        fits = all(size <= MAX_JSON for size in itertools.accumulate(map(len, file)))  # counted, not held
-        require(fits, f"{where} is one object over the limit of {MAX_JSON >> 20} MiB; {remedy}")
-    if len(text) > MAX_MARKS and sum(map(text.count, "{[,:")) > MAX_MARKS:
-        raise UserError(f"{where} is one object over the limit of {MAX_MARKS:,} keys and values; {remedy}")
+def require_wrapper(file: TextFile, where: str, open_string: int) -> None:
+    """An object beyond the limit for a record may hold the records of a .json file, as in {"data": [...]}."""
+    require(".json" in map(str.lower, file.path.suffixes) and open_string <= MAX_RECORD, f"{where} {TOO_LONG}")
+    fits = all(size <= MAX_JSON for size in itertools.accumulate(map(len, file)))  # counted, not held
+    require(fits, f"{where} is one object over the limit of {MAX_JSON >> 20} MiB; {UNWRAP}")
 
 
 def columnar_texts(path: Path, field: str, kind: str) -> Iterator[str]:

@@ -5,13 +5,13 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from nanocope.cli.errors import UserError, require
 from nanocope.data.files import open_text
-from nanocope.data.records import MAX_RECORD, no_field
+from nanocope.data.records import MAX_MARKS, MAX_RECORD, no_field
+from nanocope.data.report import Report
 
 DELIMITERS = ",;\t"
 HEAD = 1 << 18  # characters in which the header is looked for
@@ -32,7 +32,9 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def table_texts(path: Path, field: str, encoding: str, quotes: bool | None, columns: list[str] | None) -> Iterator[str]:
+def table_texts(
+    path: Path, field: str, encoding: str, quotes: bool | None, columns: list[str] | None, report: Report
+) -> Iterator[str]:
     """A quoted cell keeps its own line ends, as a JSON string does."""
     csv.field_size_limit(MAX_RECORD)
     with open_text(path, encoding, newline="") as file:
@@ -46,13 +48,24 @@ def table_texts(path: Path, field: str, encoding: str, quotes: bool | None, colu
     else:
         start, delimiter, names = find_header(head, field, path)
     column, width = column_of(names, field, path), len(names)
+    if start:
+        report.skip("above a header", path, start)
     if width == 1:  # nothing but the suffix tells its delimiter, and the text may hold the others
         delimiter = "\t" if is_tsv else "\x1f"
 
+    size = cells = 0  # of the current row, at most
+
+    def lines(file: io.TextIOWrapper) -> Iterator[str]:
+        nonlocal size, cells
+        while text := file.readline(MAX_RECORD + 1):
+            size, cells = size + len(text), cells + text.count(delimiter)
+            if size > MAX_RECORD or cells > MAX_MARKS:
+                raise csv.Error(f"over the limit of {MAX_RECORD >> 20} MiB or {MAX_MARKS:,} cells")
+            yield text
+
     with open_text(path, encoding, newline="") as file:
-        lines = iter(partial(file.readline, MAX_RECORD + 1), "")  # a longer line is refused, and not held
         rows = csv.reader(
-            itertools.islice(lines, start, None),
+            itertools.islice(lines(file), start, None),
             delimiter=delimiter,
             quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
             skipinitialspace=head[start].count(f"{delimiter} ") == width - 1 > 0,  # typed as "id, text"
@@ -73,8 +86,8 @@ def table_texts(path: Path, field: str, encoding: str, quotes: bool | None, colu
                     if width == 1 or row != header:  # joined files repeat their header
                         yield row[column]
                 elif "".join(row).strip():
-                    raise csv.Error(f"{len(row)} cells under a header of {width}")
-                line = end + 1
+                    raise csv.Error(f"{len(row)} cells for {width} columns, from {row[0][:30]!r}")
+                line, size, cells = end + 1, 0, 0
         except csv.Error as error:
             remedy = "drop --quotes=False" if quotes is False else "pass --quotes=False if quotation marks are text"
             raise UserError(f"{path}, line {line} is no row of this table ({error}); mend it, or {remedy}") from error
@@ -104,11 +117,14 @@ def find_header(head: list[str], field: str, path: Path) -> Row:
     rows = [Row(start, each, next(split_rows(head[start:], each))) for start in starts for each in DELIMITERS]
     rows.sort(key=lambda row: (row.start, -len(row.cells)))
 
+    def is_title(row: Row, header: Row) -> bool:
+        """A comment, a sentence with commas, a key and its value, or any row with fewer cells than the header."""
+        is_sentence = ", " in head[row.start] and ", " not in head[header.start]
+        return head[row.start].startswith("#") or is_sentence or row.filled < max(3, len(header.cells))
+
     def is_header(row: Row) -> bool:
-        """A title is a comment, or has fewer cells than the header, or at most a key and a value."""
         above = (other for other in rows if other.start < row.start and other.delimiter == row.delimiter)
-        titles = (head[other.start][0] == "#" or other.filled < max(3, len(row.cells)) for other in above)
-        return field.casefold() in map(str.casefold, row.cells) and all(titles)
+        return field.casefold() in map(str.casefold, row.cells) and all(is_title(other, row) for other in above)
 
     found = list(filter(is_header, rows))
     if not found:

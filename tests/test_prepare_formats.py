@@ -63,6 +63,7 @@ FORMS = {
     "titled.csv": lambda texts: b'Reviews, "all",,\n# Exported on, at, by\n\n' + table(texts),
     "titled.tsv": lambda texts: b"Body\t\t\n\t\t\n" + table(texts, delimiter="\t"),
     "titled column.csv": lambda texts: b"Exported,today\n" + table(texts, ["body"]),
+    "dated.csv": lambda texts: b"Exported on Monday, March 3, 2025, at noon\n" + table(texts),
     "joined.csv": lambda texts: table(texts[:9]) + table(texts[9:]),
     "a.Parquet": lambda texts: parquet(texts, "body"),
     "part-0": lambda texts: parquet(texts, "body"),
@@ -196,7 +197,7 @@ def test_a_table_without_a_header(text, save, field):
         text(path, f"--field={field}")
     assert everything(text(path, "--columns=id,text,score,label")) == verses
     assert everything(text(save("a.csv", path.read_text().replace("\t", ";")), "--columns=a,text,b,c")) == verses
-    with pytest.raises(UserError, match="4 cells under a header of 2"):
+    with pytest.raises(UserError, match="4 cells for 2 columns"):
         text(path, "--columns=id,text")
 
 
@@ -236,18 +237,20 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
         ("a.arrow", lambda: arrow([{"text": TEXT}] * 99)[:-999], "truncated"),
         ("a.jsonl", lambda: jsonl(["a", "a" * 2001]), "line 2 is over the limit of 32 MiB"),
         ("a.jsonl", lambda: json.dumps({"text": "a", "more": "a" * 9000}), "line 1 is over the limit of 32 MiB"),
-        ("a.json.gz", lambda: gzip.compress(json.dumps({"a": "a" * 9000}).encode()), "over the limit of 0 MiB.*jq"),
+        ("a.json.gz", lambda: gzip.compress(json.dumps({"a": ["a" * 900] * 9}).encode()), "limit of 0 MiB.*jq"),
+        ("a.json", lambda: json.dumps({"text": "a", "more": "a" * 9000}), "line 1 is over the limit of 32 MiB"),
         ("a.json", lambda: json.dumps({"data": [{}] * 400}), "over the limit of 300 keys and values.*jq"),
         ("a.json", lambda: '[\n{"text": "a"},\n{"text": ', "line 3, record 2 is not JSON"),
         ("a.csv", lambda: "id;body\n1;a\n", r"line 1.*'text' is missing.*--field from \['id', 'body'\]"),
         ("a.csv", lambda: "text,text\na,b\n", "2 columns named 'text'"),
-        ("a.csv", lambda: 'id,text\n1,"a\nb"\n2,c, and d\n', "line 4 .*3 cells under a header of 2"),
-        ("a.csv", lambda: '\n"the\nid",text\n1,a,b\n', "line 4 .*3 cells under a header of 2"),
+        ("a.csv", lambda: 'id,text\n1,"a\nb"\n2,c, and d\n', "line 4 .*3 cells for 2 columns"),
+        ("a.csv", lambda: '\n"the\nid",text\n1,a,b\n', "line 4 .*3 cells for 2 columns"),
         ("a.csv", lambda: 'text,"id\na,1\n', "line 1 .*unexpected end"),
-        ("a.csv", lambda: "text,id\na\nb,1\n", "line 2 .*1 cells under a header of 2"),
+        ("a.csv", lambda: "text,id\na\nb,1\n", "line 2 .*1 cells for 2 columns"),
         ("a.csv", lambda: 'id,text\n1,a\n2,"b\n3,c\n', "line 3 .*unexpected end"),
         ("a.csv", lambda: 'id,text\n1,"' + "a\n" * 1001 + '"\n', "line 2 .*limit"),
-        ("a.csv", lambda: "id,text\n" + "1" * 1500 + "," + "a" * 1500, "line 3 is no row"),
+        ("a.csv", lambda: "id,text\n" + "1" * 1500 + "," + "a" * 1500, "line 2 is no row.*limit"),
+        ("a.csv", lambda: "id,text\n1,a\n" + '"\n",' * 400, "line 3 is no row.*limit of .* 300 cells"),
         ("a.zip", lambda: b"PK\3\4\0\0\0", "not a text file; unpack"),
         ("a.pdf", lambda: "%PDF-1.4", "a.pdf is not a text file; unpack or convert it$"),
         ("a.txt", lambda: b"", r"no text .*1 empty"),
@@ -258,6 +261,7 @@ def test_bad_files(text, save, monkeypatch, name, make, message):
     for limit, value in dict(BLOCK=500, MAX_RECORD=2000, MAX_JSON=3000, MAX_MARKS=300).items():
         monkeypatch.setattr(records, limit, value)
     monkeypatch.setattr(tables, "MAX_RECORD", 2000)
+    monkeypatch.setattr(tables, "MAX_MARKS", 300)
     monkeypatch.setattr(tables, "HEAD", 500)
     with pytest.raises(UserError, match=message):
         text(save(name, make()))
