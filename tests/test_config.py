@@ -146,7 +146,11 @@ def test_schedules():
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_builds_and_steps(recipe):
+def test_every_recipe_builds_and_steps(recipe, tmp_path):
+    assert (
+        train.resolve(train.TrainConfig, [f"config/{recipe}", *flags(init_from="scratch", out_dir=tmp_path)]).notes
+        == []
+    )
     cfg = parse(f"config/{recipe}")
     with torch.device("meta" if cfg.n_embd > 128 else "cpu"):
         model = GPT(GPTConfig(**{f.name: getattr(cfg, f.name) for f in fields(ModelOptions)}, vocab_size=320, eot=0))
