@@ -20,7 +20,7 @@ def resolve(cls: type, argv: list[str]) -> Start:
     given = {key: assignment.value for key, assignment in last.items()}
     flags = {key for key, assignment in last.items() if assignment.is_flag}
     has_recipe = not all(assignment.is_flag for assignment in assignments)
-    options = {option.name: option.default for option in fields(cls)} | given
+    options: dict[str, Any] = {option.name: option.default for option in fields(cls)} | given
     out_dir, init_from = Path(options["out_dir"]), options["init_from"]
     start = Start(options, given, flags, last_save(out_dir))
     refuse_clashes(options)
