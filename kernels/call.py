@@ -66,9 +66,9 @@ def checked_call(
 ) -> Call:  # fmt: skip
     """Each error names the argument at fault. Nothing here waits for the device."""
     optional = {name: x for name, x in {"k_gate": k_gate, "q_pos": q_pos}.items() if x is not None}
-    for name, x in {"q": q, "k": k, "v": v, "pos_emb": pos_emb, **optional}.items():
-        if not isinstance(x, Tensor):
-            raise ValueError(f"{name} must be a tensor, not {_described(x)}")
+    for name, given in {"q": q, "k": k, "v": v, "pos_emb": pos_emb, **optional}.items():
+        if not isinstance(given, Tensor):
+            raise ValueError(f"{name} must be a tensor, not {_described(given)}")
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise ValueError("scale must be a number, which takes no gradient. To learn one, multiply q or k_gate by it")
 

@@ -58,7 +58,7 @@ def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
         queries = _queries(x, rows) if x.power is None else _queries(x, rows) * x.power[:, None, rows, None]
         out[:, :, rows], far_lse[:, :, rows, 0] = flash(queries, x.k[:, :, keys], x.v[:, :, keys], scale=1.0)
 
-    kept = []
+    kept: list[Any] = []
     for block in blocks:
         rows = block.rows
         window[:, :, rows] = block.window
