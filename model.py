@@ -205,7 +205,7 @@ def plain_attention(
         if bias is not None:
             added = bias(queries, end)  # (B or 1, H, rows, end)
             if power is not None:
-                logits = queries @ keys.mT * D**-0.5 + added.float()
+                logits = queries @ keys.mT * D**-0.5 + added
                 added = added + (cope.length_correction(logits, visible & (distance >= cap), power[:, rows]) - logits)
             mask = torch.where(visible, added, -math.inf).to(q.dtype)
         return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=bool(k.size(1) != H))

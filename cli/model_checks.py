@@ -24,14 +24,12 @@ def check_options(options: Any) -> None:
     checks.at_least(options, 0, "cope_reach", "window")
     checks.below_one(options, "dropout", "init_std")
     for name, most in LARGEST.items():
-        value = getattr(options, name) or 0
-        require(value <= most, f"{name} must be at most {most:,}, not {value:,}")
+        checks.at_most(options, most, name)
     require(options.norm_eps > 0, f"norm_eps must be above 0, not {options.norm_eps}")
     require(options.rope_theta > 1, f"rope_theta must be above 1, not {options.rope_theta}")
     require(options.rope_low_freq < options.rope_high_freq, "rope_low_freq must be below rope_high_freq")
 
-    n_layer, n_embd, n_head, n_kv_head = options.n_layer, options.n_embd, options.n_head, options.n_kv_head or 1
-    require(n_layer * n_embd**2 <= 2**33, f"n_layer={n_layer} and n_embd={n_embd} make over 100B weights; lower one")
+    n_embd, n_head, n_kv_head = options.n_embd, options.n_head, options.n_kv_head or 1
     require(options.head_dim or n_embd % n_head == 0, f"n_embd={n_embd} must be a multiple of n_head={n_head}")
     require(n_head % n_kv_head == 0, f"n_head={n_head} must be a multiple of n_kv_head={n_kv_head}")
     if "rope" in options.pos:

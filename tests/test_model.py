@@ -5,7 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from nanocope import cope
+from nanocope.cli.errors import UserError
 from nanocope.model import GPT, MLP, GPTConfig, KVCache, lay_out, plain_attention, rope, rope_rotation
+from nanocope.training import scoring
+from nanocope.training.runtime import DeviceOptions, Runtime
 
 NAMES = "cope", "abs", "rel", "rope", "alibi", "none", "cope+abs", "cope+rel", "cope+rope"
 ENCODINGS = [dict(pos=pos) for pos in NAMES]
@@ -18,7 +22,9 @@ VARIANTS = [
     dict(mask_documents=True, eot=3, pos="abs"), dict(length_correction=True, train_length=12),
     dict(length_correction=True, train_length=12, pos="rel"), dict(pos="rope", rope_theta=100.0),
     dict(pos="rope", rope_factor=4.0, train_length=10), dict(norm_eps=0.01),
-    dict(norm="rms", mlp="swiglu", tie_embeddings=False),
+    dict(norm="rms", mlp="swiglu", tie_embeddings=False), dict(qk_norm=True), dict(head_dim=6),
+    dict(pos="rope", rope_factor=4.0, rope_length=10, rope_scaling="llama3"),
+    dict(length_correction=True, train_length=12, pos="cope+rel", cope_every=2, n_kv_head=1, window=30),
 ]  # fmt: skip
 every_model = pytest.mark.parametrize("keys", ENCODINGS + VARIANTS, ids=str)
 IDX = torch.randint(11, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -62,9 +68,10 @@ def test_every_setting_changes_the_model():
     assert len(set(losses.values())) == len(losses)
 
 
-@pytest.mark.parametrize("pos", ["rel", "alibi"])
-def test_distance_biases_against_a_loop(pos):
-    attention, x = build(pos=pos).h[0].attn, torch.randn(1, 9, 32, dtype=torch.float64)
+@pytest.mark.parametrize("pos, train_length", [("rel", 9), ("rel", 3), ("alibi", 3)])
+def test_distance_biases_and_the_length_correction_against_a_loop(pos, train_length):
+    attention = build(pos=pos, length_correction=True, train_length=train_length).h[0].attn
+    x = torch.randn(1, 9, 32, dtype=torch.float64)
     q, k, v = attention.c_attn(x)[0].view(9, 3, 2, 16).unbind(1)
     rows = []
     for i in range(9):
@@ -72,12 +79,22 @@ def test_distance_biases_against_a_loop(pos):
             bias = [
                 q[i, h] @ attention.rel_emb[min(i - j, 5)] if pos == "rel" else -slope * (i - j) for j in range(i + 1)
             ]
-            logits = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)])
-            rows.append(logits.softmax(0) @ v[: i + 1, h])
-    torch.testing.assert_close(
-        attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None),
-        attention.c_proj(torch.cat(rows).view(1, 9, 32)),
-    )
+            weights = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)]).exp()
+            if pos == "rel" and i >= 5:  # keys 0 to i - 5 are at the cap
+                power = max(1, math.log(i + 1, train_length))
+                far = weights[: i - 4] ** power
+                weights = torch.cat([far / far.sum() * far.sum() ** (1 / power), weights[i - 4 :]])
+            rows.append(weights / weights.sum() @ v[: i + 1, h])
+    got = attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None)
+    torch.testing.assert_close(got.float(), attention.c_proj(torch.cat(rows).view(1, 9, 32)).float())  # as the power is
+
+
+def test_qk_norm_makes_the_size_of_queries_and_keys_irrelevant():
+    model = build(qk_norm=True, norm_eps=1e-12, head_dim=6, n_head=3)
+    expected = model(IDX)[0]
+    model.h[0].attn.c_attn.weight.data[:6] *= 5  # one query head
+    model.h[0].attn.c_attn.weight.data[24:30] /= 3  # one key head
+    torch.testing.assert_close(model(IDX)[0], expected)
 
 
 def rotation(positions, **keys):
@@ -95,6 +112,14 @@ def test_yarn_keeps_fast_pairs_slows_slow_ones_and_sharpens():
     stretch = torch.atan2(sin, cos).flatten() / 10 ** (-torch.arange(8) / 2)
     assert stretch.tolist() == pytest.approx([1, 1, 0.8125, 0.625, 0.4375, 0.25, 0.25, 0.25], rel=1e-5)
     torch.testing.assert_close(cos.hypot(sin), torch.full_like(cos, 1 + 0.1 * math.log(4)))
+
+
+def test_llama3_keeps_fast_pairs_slows_slow_ones_and_does_not_sharpen():
+    """The fifth pair turns 1.59 times, which is 0.197 of the way from 1 to 4."""
+    cos, sin = rotation([1], n_embd=16, rope_length=1000, rope_factor=4.0, rope_scaling="llama3")
+    stretch = torch.atan2(sin, cos).flatten() / 10 ** (-torch.arange(8) / 2)
+    assert stretch.tolist() == pytest.approx([1, 1, 1, 1, 0.25 + 0.75 * 0.19718, 0.25, 0.25, 0.25], rel=1e-4)
+    torch.testing.assert_close(cos.hypot(sin), torch.ones_like(cos))
 
 
 @pytest.mark.parametrize("keys", [dict(pos="rope"), dict(pos="alibi"), dict(cope_kind="sinusoidal")], ids=str)
@@ -150,15 +175,15 @@ def test_the_length_correction_begins_after_the_training_length(keys):
     assert GPTConfig().length_correction is False
 
 
-@pytest.mark.parametrize("keys, weights", [(dict(pos="rel", rel_max=3), [4, 4, 4]), (dict(npos=3), [2, 4, 4])], ids=str)
-def test_the_correction_multiplies_the_near_keys_weight_by_the_excess_length(keys, weights):
-    """With q = 0 all logits are equal. Every gate is a half, so CoPE's third key is halfway to the cap."""
-    attention = build(**keys, length_correction=True, train_length=10).h[0].attn
-    attention.c_attn.weight.data = torch.cat([torch.zeros(64, 32), torch.eye(32)]).double()
-    attention.c_proj.weight.data = torch.eye(32).double()
-    x = F.one_hot((torch.arange(40) - 36).clamp(min=0), 32).double()[None]  # marks the last three keys
-    shares = attention(x, lay_out(IDX[:1], attention.config, None, None), None)[0, -1, :4]
-    assert (37 * shares[1:] / shares[0]).tolist() == pytest.approx(weights)
+@pytest.mark.parametrize("pos", ["cope", "rel"])
+@torch.no_grad()
+def test_a_layer_without_a_window_keeps_its_padding_and_its_correction(pos):
+    model = build(pos=pos, length_correction=True, train_length=8)
+    model.h[1].attn.window = 6
+    logits = model(IDX, first_key=torch.tensor([[0], [13]]))[0]
+    torch.testing.assert_close(logits[1, 13:], model(IDX[1:, 13:])[0][0])
+    model.config.length_correction = False
+    assert (model(IDX)[0] - logits)[0, -1].abs().max() > 1e-3
 
 
 def test_grouped_heads_are_full_heads_with_repeated_weights_and_a_smaller_cache():
@@ -187,14 +212,79 @@ def test_a_cache_can_be_copied_to_branch_and_survives_a_refusal():
     torch.testing.assert_close(model(IDX[:, 20:], cache=branch)[0], model(IDX)[0][:, 20:])
 
 
-@pytest.mark.parametrize("keys", [dict(pos="alibi"), dict(pos="rope", window=50)], ids=str)
-@torch.no_grad()
-def test_a_long_text_is_read_in_parts_where_attention_needs_a_square(keys, monkeypatch):
-    model, idx, sizes = build(**keys, n_layer=1).float(), IDX.repeat(1, 40), []
-    expected = model.hidden(idx)
-    model.wte.register_forward_hook(lambda _, args, out: sizes.append(out.size(1)))
-    torch.testing.assert_close(model.read(idx), expected, rtol=0, atol=1e-4)
-    assert len(sizes) == 2 and sum(sizes) == 1600
+IN_BLOCKS = [
+    dict(pos="alibi"), dict(pos="rope", mask_documents=True, eot=3, n_kv_head=1), dict(pos="cope+rel", window=30),
+    dict(pos="rel", length_correction=True, train_length=12, n_kv_head=1, window=30), dict(cope_kind="mlp"),
+]  # fmt: skip
+
+
+def with_small_blocks(monkeypatch, factor):
+    in_blocks = cope.in_blocks
+    monkeypatch.setattr(cope, "in_blocks", lambda attend, q, Tk, width=1: in_blocks(attend, q, Tk, factor))
+
+
+@pytest.mark.parametrize("keys", IN_BLOCKS, ids=str)
+def test_blocks_of_queries_change_no_gradient(keys, monkeypatch):
+    expected = gradients(build(**keys))
+    with_small_blocks(monkeypatch, 2**11)  # 6 or 13 queries
+    torch.testing.assert_close(gradients(build(**keys, recompute=True)), expected)
+
+
+def largest_and_kept(step):
+    """The most numbers in any one tensor, and the bytes that are kept for the backward pass."""
+    sizes, kept = [], {}
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            out = function(*args, **kwargs or {})
+            sizes.append(out.numel() if isinstance(out, torch.Tensor) else 0)
+            return out
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        step()
+    return max(sizes), sum(kept.values())
+
+
+@pytest.mark.parametrize("keys", IN_BLOCKS, ids=str)
+def test_memory_is_linear_in_the_length(keys, monkeypatch):
+    with_small_blocks(monkeypatch, 2**7)
+    model, idx = build(**keys, n_layer=1).float(), IDX[:1].repeat(1, 10)
+    short, long = (largest_and_kept(lambda x=x: model(x, x, return_logits=False)) for x in (idx[:, :200], idx))
+    assert long[0] < 2.1 * short[0] and long[1] < 2.1 * short[1]
+
+
+def test_an_extra_loss_is_the_mean_over_the_layers_and_stays_out_of_the_reported_one():
+    model = build()
+    plain = model(IDX, IDX)[1]
+    for block in model.h:
+        block.register_forward_pre_hook(
+            lambda b, args: args[1].extra_losses.setdefault("gain", []).append(b.attn.layer * b.ln_1.weight.sum())
+        )
+    figures, loss = model(IDX, IDX, return_logits=False)
+    torch.testing.assert_close([figures["loss"], loss, model(IDX, IDX)[1]], [plain, plain + 32, plain + 32])
+    assert figures["gain"] == 32
+    extra, own = (torch.autograd.grad(x, model.h[2].ln_1.weight)[0] for x in (loss, plain))
+    torch.testing.assert_close(extra - own, torch.full_like(own, 2 / 3))
+
+
+def test_scoring_and_sampling_go_through_forward_and_never_cut_the_output_layer():
+    """GPT-2's 50,257 rows would misalign a GPU's largest product."""
+    model, calls = build(vocab_size=64, n_tokens=11, tie_embeddings=False), []
+    model.register_forward_hook(lambda *_: calls.append("forward"))
+    model.lm_head.register_forward_hook(lambda _, args, out: calls.append(out.size(-1)))
+    model.generate(IDX, 1)
+    scoring.score(model, [(IDX.numpy(), IDX.numpy())], Runtime(DeviceOptions(device="cpu")))
+    assert calls == ["forward", 64] * 2
+
+
+@pytest.mark.parametrize("key", ["npos", "n_layer", "n_embd", "head_dim", "mlp_width", "rel_max", "block_size"])
+def test_an_absurd_size_is_refused_by_name(key):
+    with pytest.raises(UserError, match=f"^{key} must be at most"):
+        GPTConfig(**{key: 10**9})
 
 
 @pytest.mark.parametrize("pos", ["cope", "cope+abs", "rope"])
@@ -239,7 +329,7 @@ def test_rms_norm_does_not_centre_and_an_untied_head_is_its_own():
     model = build(norm="rms", norm_eps=0.5, tie_embeddings=False)
     x = torch.full((32,), 2.0, dtype=torch.float64)
     torch.testing.assert_close(model.ln_f(x), x / 4.5**0.5)
-    torch.testing.assert_close(model(IDX)[0], model.hidden(IDX) @ model.lm_head.weight.T)
+    torch.testing.assert_close(model(IDX)[0], model(IDX, return_logits=False)[0] @ model.lm_head.weight.T)
 
 
 def test_initial_weights_shrink_with_depth_only_in_the_residual_projections():
@@ -255,9 +345,9 @@ def test_initial_weights_shrink_with_depth_only_in_the_residual_projections():
 def test_only_scored_targets_count_and_none_give_a_loss_of_zero():
     model, targets = build(), IDX.masked_fill(IDX < 5, -1)
     expected = F.cross_entropy(model(IDX)[0][IDX >= 5], IDX[IDX >= 5])
-    for loss_of in model.loss, lambda *batch: model(*batch)[1]:
-        torch.testing.assert_close(loss_of(IDX, targets), expected)
-        loss = loss_of(IDX, torch.full_like(IDX, -1))
+    for return_logits in True, False:
+        torch.testing.assert_close(model(IDX, targets, return_logits=return_logits)[1], expected)
+        loss = model(IDX, torch.full_like(IDX, -1), return_logits=return_logits)[1]
         assert loss == 0 and not any(grad.any() for grad in torch.autograd.grad(loss, list(model.parameters())))
 
 
@@ -271,11 +361,19 @@ def test_tables_are_shared_or_not_and_only_absolute_positions_limit_the_length()
         build(pos="abs")(IDX.repeat(1, 2))
 
 
-@pytest.mark.parametrize("attn, dtype", [("auto", None), ("auto", torch.bfloat16), ("triton", torch.float16)])
-def test_the_whole_model_compiles_into_one_graph(attn, dtype):
+@pytest.mark.parametrize(
+    "pos, attn, dtype",
+    [
+        ("cope", "auto", torch.bfloat16),
+        pytest.param("cope", "auto", None, marks=pytest.mark.heavy),
+        pytest.param("cope", "triton", torch.float16, marks=pytest.mark.heavy),
+        pytest.param("rel", "auto", torch.bfloat16, marks=pytest.mark.heavy),
+    ],
+)
+def test_the_whole_model_compiles_into_one_graph(pos, attn, dtype):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keys = dict(cope_gate="separate", n_kv_head=1, mask_documents=True, eot=3, length_correction=True, train_length=9)
-    model = build(attn=attn, n_layer=1, **keys).float().to(device)
+    model = build(pos=pos, attn=attn, n_layer=1, **keys).float().to(device)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for idx in IDX.to(device), IDX[:, :19].to(device):
@@ -293,14 +391,14 @@ def test_on_a_gpu_sdpa_never_gets_shared_heads_with_a_mask(monkeypatch):
     sdpa, calls = F.scaled_dot_product_attention, []
     q, k, v = (torch.randn(1, heads, 5, 8) for heads in (4, 2, 2))
     first_key = torch.tensor([[0, 0, 2, 2, 2]])
-    expected = plain_attention(q, k, v, None, first_key)
+    expected = plain_attention(q, k, v, first_key, None, None, 0)
 
-    def spy(q, k, v, **options):
+    def spy(q, k, v, *mask, **options):
         calls.append((k.size(1), v.size(1), options.get("enable_gqa", False)))
-        return sdpa(q, k, v, **options)
+        return sdpa(q, k, v, *mask, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    torch.testing.assert_close(plain_attention(q, k, v, None, first_key), expected)
-    plain_attention(q, k, v, None, None)
+    torch.testing.assert_close(plain_attention(q, k, v, first_key, None, None, 0), expected)
+    plain_attention(q, k, v, None, None, None, 0)
     assert calls == [(4, 4, False), (2, 2, True)]
