@@ -189,8 +189,11 @@ def plain_attention(
 ) -> Tensor:
     """Attention without CoPE. `power` is the length correction's, for the keys that are `cap` or more tokens back."""
     (_, H, T, D), (_, H_kv, Tk, _) = q.shape, k.shape
-    if bias is None and first_key is None and T in (1, Tk):  # flash attention needs no mask for these
-        return F.scaled_dot_product_attention(q, k, v, is_causal=bool(T > 1), enable_gqa=bool(H_kv != H))
+    if bias is None and first_key is None:  # flash attention needs no mask for a whole text, or for one token
+        if Tk == T:
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        if T == 1:
+            return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     if first_key is None:
         first_key = q.new_zeros(1, T, dtype=torch.long)
     if bias is None and (fused := flex.attention(q, k, v, first_key)) is not None:
@@ -208,7 +211,7 @@ def plain_attention(
                 logits = queries @ keys.mT * D**-0.5 + added
                 added = added + (cope.length_correction(logits, visible & (distance >= cap), power[:, rows]) - logits)
             mask = torch.where(visible, added, -math.inf).to(q.dtype)
-        return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=bool(k.size(1) != H))
+        return F.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True)
 
     return cope.in_blocks(block, q[:, :1] if bias is None else q, Tk)  # a mask alone serves all heads
 
@@ -364,10 +367,6 @@ class GPT(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 nn.init.zeros_(module.bias)
 
-    @property
-    def head_weight(self) -> Tensor:
-        return self.wte.weight if self.lm_head is None else self.lm_head.weight
-
     def forward(
         self,
         idx: Tensor,
@@ -412,9 +411,6 @@ class GPT(nn.Module):
     def token_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """What training minimises for each token, (N), from logits (N, vocab_size). Reports stay cross-entropy."""
         return F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
-
-    def hidden(self, idx: Tensor, cache: KVCache | None = None, first_key: Tensor | None = None) -> Tensor:
-        return self(idx, cache=cache, first_key=first_key, return_logits=False)[0]
 
     @torch.no_grad()
     def stream(

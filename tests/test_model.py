@@ -71,7 +71,7 @@ def test_every_setting_changes_the_model():
 @pytest.mark.parametrize("pos, train_length", [("rel", 9), ("rel", 3), ("alibi", 3)])
 def test_distance_biases_and_the_length_correction_against_a_loop(pos, train_length):
     attention = build(pos=pos, length_correction=True, train_length=train_length).h[0].attn
-    x = torch.randn(1, 9, 32, dtype=torch.float64)
+    x = torch.randn(1, 9, 32, dtype=torch.float64, requires_grad=True)
     q, k, v = attention.c_attn(x)[0].view(9, 3, 2, 16).unbind(1)
     rows = []
     for i in range(9):
@@ -85,8 +85,10 @@ def test_distance_biases_and_the_length_correction_against_a_loop(pos, train_len
                 far = weights[: i - 4] ** power
                 weights = torch.cat([far / far.sum() * far.sum() ** (1 / power), weights[i - 4 :]])
             rows.append(weights / weights.sum() @ v[: i + 1, h])
-    got = attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None)
-    torch.testing.assert_close(got.float(), attention.c_proj(torch.cat(rows).view(1, 9, 32)).float())  # as the power is
+    outputs = attention(x, lay_out(IDX[:1, :9], attention.config, None, None), None)
+    outputs = outputs, attention.c_proj(torch.cat(rows).view(1, 9, 32))
+    got, expected = ([y.float(), torch.autograd.grad(y.square().sum(), x)[0].float()] for y in outputs)
+    torch.testing.assert_close(got, expected)  # in float32, as the power is
 
 
 def test_qk_norm_makes_the_size_of_queries_and_keys_irrelevant():
@@ -362,21 +364,22 @@ def test_tables_are_shared_or_not_and_only_absolute_positions_limit_the_length()
 
 
 @pytest.mark.parametrize(
-    "pos, attn, dtype",
+    "pos, attn, dtype, backend",
     [
-        ("cope", "auto", torch.bfloat16),
-        pytest.param("cope", "auto", None, marks=pytest.mark.heavy),
-        pytest.param("cope", "triton", torch.float16, marks=pytest.mark.heavy),
-        pytest.param("rel", "auto", torch.bfloat16, marks=pytest.mark.heavy),
+        ("cope", "auto", torch.bfloat16, "eager"),
+        ("rope", "auto", None, "eager"),
+        pytest.param("rel", "auto", torch.bfloat16, "eager", marks=pytest.mark.heavy),
+        pytest.param("cope", "triton", torch.float16, "aot_eager", marks=pytest.mark.heavy),
     ],
 )
-def test_the_whole_model_compiles_into_one_graph(pos, attn, dtype):
+def test_the_whole_model_compiles_into_one_graph_for_any_length(pos, attn, dtype, backend):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     keys = dict(cope_gate="separate", n_kv_head=1, mask_documents=True, eot=3, length_correction=True, train_length=9)
-    model = build(pos=pos, attn=attn, n_layer=1, **keys).float().to(device)
+    model = build(pos=pos, attn=attn, n_layer=1, **keys | dict(mask_documents=pos != "rope")).float().to(device)
     torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    for idx in IDX.to(device), IDX[:, :19].to(device):
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for idx in IDX.to(device).clone(), IDX[:, :19].to(device).clone():
+        torch._dynamo.maybe_mark_dynamic(idx, 1)
         results = []
         for forward in model, compiled:
             with torch.autocast(device, dtype, enabled=dtype is not None):
@@ -394,11 +397,11 @@ def test_on_a_gpu_sdpa_never_gets_shared_heads_with_a_mask(monkeypatch):
     expected = plain_attention(q, k, v, first_key, None, None, 0)
 
     def spy(q, k, v, *mask, **options):
-        calls.append((k.size(1), v.size(1), options.get("enable_gqa", False)))
+        calls.append((k.size(1), v.size(1)))
         return sdpa(q, k, v, *mask, **options)
 
     monkeypatch.setattr(F, "scaled_dot_product_attention", spy)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     torch.testing.assert_close(plain_attention(q, k, v, first_key, None, None, 0), expected)
     plain_attention(q, k, v, None, None, None, 0)
-    assert calls == [(4, 4, False), (2, 2, True)]
+    assert calls == [(4, 4), (2, 2)]

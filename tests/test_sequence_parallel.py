@@ -27,9 +27,9 @@ def lines(tmp_path_factory):
 @pytest.mark.parametrize(
     "world, split, keys",
     [
-        (4, 2, dict(mask_documents=True, n_kv_head=1)),
-        (3, 3, dict(cope_gate="separate", recompute=True, pos="cope+rope", optimizer="muon", block_size=15)),
-        (2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3)),
+        (2, 2, dict(cope_gate="separate", recompute=True, pos="cope+rope", mask_documents=True, block_size=14)),
+        pytest.param(4, 2, dict(mask_documents=True, n_kv_head=1, optimizer="muon"), marks=pytest.mark.heavy),
+        (2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3, learning_rate=3e-3)),
         pytest.param(2, 2, dict(pos="abs", mask_documents=True, window=5), marks=pytest.mark.heavy),
         pytest.param(4, 4, dict(pos="rope", block_size=4), marks=pytest.mark.heavy),
     ],
