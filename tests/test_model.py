@@ -81,7 +81,8 @@ def test_distance_biases_and_the_length_correction_against_a_loop(pos, train_len
             ]
             weights = torch.stack([q[i, h] @ k[j, h] / 4 + bias[j] for j in range(i + 1)]).exp()
             if pos == "rel" and i >= 5:  # keys 0 to i - 5 are at the cap
-                power = max(1, math.log(i + 1, train_length))
+                power = cope.correction_power(1, i + 1, None, train_length, x.device)
+                power = 1 if power is None else power.item()
                 far = weights[: i - 4] ** power
                 weights = torch.cat([far / far.sum() * far.sum() ** (1 / power), weights[i - 4 :]])
             rows.append(weights / weights.sum() @ v[: i + 1, h])
