@@ -88,7 +88,7 @@ def test_rows_with_wide_windows_beside_the_flash_kernel(monkeypatch, separate, s
     check_forward_in_float64(x, scale=scale, train_length=16)
 
 
-@pytest.mark.parametrize("count", [3.0, 3.6, 3.99, 4.01])
+@pytest.mark.parametrize("count", [3.0, 3.6, 3.85, 3.99, 4.01])
 def test_a_window_that_just_misses_the_cap_is_widened(count):
     x = draw(40, 200, D=16, npos=5, separate=True)
     x["k_gate"].zero_()[..., 0] = 4
@@ -102,7 +102,7 @@ def test_a_window_that_just_misses_the_cap_is_widened(count):
         lambda x: torch.sigmoid(-x) ** 2,  # wide open at -inf
         lambda x: (x / (1 + x.abs()) + 1) / 2,  # NaN there
         lambda x: (0.3 * x + 0.4).clamp(0, 1),
-        lambda x: torch.where(x > 0, 0.75, 0.125),  # without a slope, and in float32
+        lambda x: 0.125 + 0.625 * (x > 0).float(),  # without a slope, and in float32
     ],
     ids=["reversed", "softsign", "ramp", "step"],
 )
