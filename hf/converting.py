@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from nanocope.cli.errors import warn
 from nanocope.data.tokenization import Tokenizer, from_spec
 from nanocope.hf.files import as_list
 from nanocope.hf.modeling_nanocope import NanocopeConfig, NanocopeForCausalLM
@@ -21,13 +22,7 @@ def convert(state: dict[str, Any], **changes: Any) -> tuple[Any, Any]:
     options, tokenizer = gpt.config, from_spec(state["tokenizer"])
     context = options.block_size if gpt.wpe is not None else max(options.block_size, options.train_length or 0)
     theirs = convert_tokenizer(tokenizer, context)
-
-    generation = {"bos_token_id": tokenizer.prompt("")[0], "pad_token_id": tokenizer.eot}
-    generation |= tokenizer.pretrained.get("generation", {})
-    if theirs.bos_token_id is not None:
-        generation["bos_token_id"] = theirs.bos_token_id
-    ends = sorted(tokenizer.stops - {tokenizer.eot})
-    generation["eos_token_id"] = [*as_list(tokenizer.eot), *ends] if ends else tokenizer.eot
+    generation = generation_config(tokenizer, theirs)
 
     own_spec = {key: value for key, value in tokenizer.spec.items() if key not in ("settings", "pretrained")}
     config = NanocopeConfig(
@@ -39,10 +34,12 @@ def convert(state: dict[str, Any], **changes: Any) -> tuple[Any, Any]:
         num_hidden_layers=options.n_layer,
         num_attention_heads=options.n_head,
         max_position_embeddings=context,
-        **{key: value for key, value in generation.items() if key.endswith("_token_id")},
+        bos_token_id=generation.bos_token_id,
+        eos_token_id=generation.eos_token_id,
+        pad_token_id=generation.pad_token_id,
     )
     model = NanocopeForCausalLM(config, gpt).eval()
-    model.generation_config = transformers.GenerationConfig.from_dict(generation)
+    model.generation_config = generation
     return model, theirs
 
 
@@ -70,3 +67,18 @@ def convert_tokenizer(tokenizer: Tokenizer, context: int) -> Any:
         model_input_names=["input_ids", "attention_mask"],
         **settings,
     )
+
+
+def generation_config(tokenizer: Tokenizer, theirs: Any) -> Any:
+    other_ends = sorted(tokenizer.stops - {tokenizer.eot})
+    ids = {"eos_token_id": [*as_list(tokenizer.eot), *other_ends] if other_ends else tokenizer.eot}
+    if theirs.bos_token_id is not None:
+        ids["bos_token_id"] = theirs.bos_token_id
+    defaults = {"bos_token_id": tokenizer.prompt("")[0], "pad_token_id": tokenizer.eot}
+    config = transformers.GenerationConfig(**defaults | tokenizer.pretrained.get("generation", {}) | ids)
+    try:
+        config.validate(strict=True)
+    except ValueError:  # such as a temperature without do_sample, which it reads but will not save
+        warn("transformers finds this model's generation settings invalid, so only its start and end tokens are kept")
+        config = transformers.GenerationConfig(**defaults | ids)
+    return config

@@ -17,7 +17,7 @@ from nanocope.cli.errors import require
 from nanocope.model import GPT, GPTConfig, KVCache
 
 RELEASED_CODE = "9f4428e30444"  # the hash of this release, which also computes the exports of all earlier ones
-NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states"
+NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states", "shift_labels"
 
 
 def code_hash() -> str:

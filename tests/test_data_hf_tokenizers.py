@@ -91,6 +91,20 @@ def training_ids(folder):
     return tokens.read(0, len(tokens)).tolist()
 
 
+@pytest.mark.parametrize("kind", ["prepend", "byte level"])
+def test_preparing_keeps_the_ids_of_the_whole(kind, tmp_path, monkeypatch):
+    backend = build_tokenizer(kind)
+    backend.add_tokens([f"unused{i}" for i in range(66_000 if kind == "byte level" else 0)] + ["café"])
+    tokenizer = from_spec(tokenizer_spec(backend))
+    model = save_run(tmp_path / "run", random_model(tokenizer, n_embd=4), tokenizer)
+    (tmp_path / "a.txt").write_text(TEXT, "utf-8")
+    monkeypatch.setattr(tokenization, "PIECE", 50)
+    prepare_text.main([str(tmp_path / "a.txt"), *flags(tokenizer=f"like:{model}", out_dir=tmp_path / "data")])
+    ids = training_ids(tmp_path / "data")[:-1]  # the last may be the end of a word that the split has cut
+    assert ids == backend.encode(TEXT).ids[1 : len(ids) + 1] and len(ids) > 300
+    assert kind == "prepend" or max(ids) > 65_535
+
+
 @pytest.mark.parametrize(
     "keys, before",
     [

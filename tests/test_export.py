@@ -192,6 +192,13 @@ def test_a_round_trip_keeps_the_context_the_special_tokens_and_the_chat_template
     assert facts(*exported(f"hf:{tmp_path / 'b'}", "c")) == original
 
 
+def test_generation_settings_that_transformers_will_not_save_are_left_out(exported, tmp_path, capsys):
+    save_theirs(tmp_path / "llama")
+    edit_json(tmp_path / "llama/generation_config.json", temperature=0.6, pad_token_id=-1, eos_token_id=[1, 3])
+    generation = exported(f"hf:{tmp_path / 'llama'}")[0].generation_config
+    assert (generation.eos_token_id, generation.pad_token_id) == ([1, 3], 1) and "invalid" in capsys.readouterr().err
+
+
 def test_an_earlier_releases_checkpoint_gets_no_start_token_in_its_export(exported, tmp_path):
     save_theirs(tmp_path / "llama")
     spec = named(f"hf:{tmp_path / 'llama'}").spec

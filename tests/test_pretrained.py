@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -223,8 +224,12 @@ def test_real_models_have_the_same_logits_and_text_here(transformers, source, na
 
 
 def test_real_tokenizers():
+    from huggingface_hub import hf_hub_download
+
     assert same_tokenizer(named("gpt2").spec, named("hf:openai-community/gpt2").spec)
     smol, text = named(f"hf:{SMOLLM}"), (TEXT + "中文 🦀\r\n  <|im_end|>") * 100
     assert (smol.vocab_size, smol.start, smol.eot) == (49152, [], 2) and smol.decode(smol.encode(text)) == text.encode()
+    written = hf_hub_download(SMOLLM, "tokenizer.json")  # which transformers changes, and earlier data holds as it is
+    assert same_tokenizer(smol.spec, smol.spec | {"json": Path(written).read_text("utf-8")})
     t5 = named("hf:google-t5/t5-small")
     assert t5.decode(t5.prompt("Hello, world")) == b" Hello, world"
