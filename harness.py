@@ -35,19 +35,17 @@ class HarnessConfig(DeviceOptions, loading.SourceOptions):
 
 def group_in(path: Path) -> str:
     """The name of the group that a YAML file defines, if it does."""
-    import yaml
-
+    yaml = extra("yaml", "pyyaml")
     return yaml.load(path.read_bytes(), yaml.BaseLoader).get("group", "") if path.is_file() else ""
 
 
 def load_tasks(names: list[str]) -> Any:
     """lm-eval's manager, which has loaded them."""
-    from lm_eval.tasks import TaskManager
-
     try:
         # lm-eval finds a group only by its name, and its tasks by theirs. So let it search the group's folder.
         paths = [Path(name).expanduser() for name in names]
-        manager = TaskManager(include_path=[path.resolve().parent for path in paths if group_in(path)])
+        folders = [path.resolve().parent for path in paths if group_in(path)]
+        manager = extra("lm_eval.tasks").TaskManager(include_path=folders)
         for name, path in zip(names, paths, strict=True):
             known = name in manager.all_tasks or path.is_file()
             require(known, f"{name!r} is neither a task of lm-eval nor a YAML file; see `lm-eval ls tasks`")

@@ -31,7 +31,7 @@ class Tokenizer(ABC):
         self.start: list[int] = [] if spec.get("one_text") else spec.get("start", [])  # such as Llama's <s>
         self.end = [] if eot is None or eot in self.start else [eot]
         self.pretrained: dict[str, Any] = spec.get("pretrained", {})  # the settings of the model that it came with
-        self.stops = {eot, *self.pretrained.get("ends", [])} - {None}  # the tokens that end a continuation
+        self.stops = {i for i in (eot, *self.pretrained.get("ends", [])) if i is not None}  # they end a continuation
 
     def prompt(self, text: str) -> list[int]:
         """A text as a model reads it. An empty one is the token that stands before a document."""

@@ -2,7 +2,7 @@
 
 import transformers
 
-from nanocope.hf.attach import WithCoPE
+from nanocope.hf.attention import WithCoPE
 
 # They keep transformers' names, by which its Trainer knows that they predict the next token.
 

@@ -16,7 +16,7 @@ from nanocope import cope, model
 from nanocope.cli.errors import require
 from nanocope.model import GPT, GPTConfig, KVCache
 
-RELEASED_CODE = "9f4428e30444"  # the hash of this release, which also computes the exports of all earlier ones
+RELEASED_CODE = "9f4428e30444"  # code_hash() of this release, which also loads the exports of all earlier ones
 NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states", "shift_labels"
 
 
@@ -111,8 +111,11 @@ class ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
         self.generation_config.suppress_tokens = None  # the padding ids of an earlier export
         return embeddings
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:  # it must be "kwargs"
-        """Beyond its absolute positions a model reads the last block_size tokens anew, as in GPT.stream."""
+    def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
+        """Beyond its absolute positions a model reads the last block_size tokens anew, as in GPT.stream.
+
+        transformers lets `forward`'s arguments through only if it finds the name `kwargs` here.
+        """
         size, mask = self.gpt.config.block_size, kwargs.get("attention_mask")
         if self.gpt.wpe is None or input_ids.size(1) <= size:
             return super().prepare_inputs_for_generation(input_ids, **kwargs)

@@ -96,7 +96,8 @@ def test_packed_texts_are_kept_apart_and_half_precision_runs():
 
 
 def test_what_it_cannot_serve_is_refused(transformers, tmp_path, monkeypatch):
-    from nanocope.hf.attach import ATTENTION, add_cope
+    from nanocope.hf.attach import add_cope
+    from nanocope.hf.attention import ATTENTION
 
     model, _ = with_random_tables(their_model())
     model.save_pretrained(tmp_path)

@@ -100,8 +100,8 @@ def test_preparing_keeps_the_ids_of_the_whole(kind, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text(TEXT, "utf-8")
     monkeypatch.setattr(tokenization, "PIECE", 50)
     prepare_text.main([str(tmp_path / "a.txt"), *flags(tokenizer=f"like:{model}", out_dir=tmp_path / "data")])
-    ids = training_ids(tmp_path / "data")[:-1]  # the last may be the end of a word that the split has cut
-    assert ids == backend.encode(TEXT).ids[1 : len(ids) + 1] and len(ids) > 300
+    ids = training_ids(tmp_path / "data")
+    assert ids == backend.encode(TEXT[: int(0.9 * len(TEXT))], add_special_tokens=False).ids
     assert kind == "prepend" or max(ids) > 65_535
 
 

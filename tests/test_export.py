@@ -265,6 +265,10 @@ def test_an_edited_model_is_fine_tuned_and_exported_and_other_code_refuses_it(lo
             load(clone / "edited")
     with pytest.raises(UserError, match="delete nanocope_code"):
         load_folder(clone / "saved")
+    config = json.loads((clone / "saved/config.json").read_text())
+    del config["nanocope_code"]
+    (clone / "saved/config.json").write_text(json.dumps(config))
+    assert torch.equal(*(sample.load(f"hf:{clone / name}")[0].wte.weight for name in ("saved", "stock")))
 
 
 def test_the_released_code_is_known_by_its_hash():
