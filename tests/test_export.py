@@ -253,7 +253,8 @@ def test_an_edited_model_is_fine_tuned_and_exported_and_other_code_refuses_it(lo
     (clone / "model.py").write_text(
         code.replace("    n_layer:", "    gain: bool = False\n    n_layer:", 1) + EDIT, "utf-8"
     )
-    shutil.copytree(ROOT / "tests/fixtures/v1/export", clone / "stock")
+    for name in "stock", "saved":
+        shutil.copytree(ROOT / "tests/fixtures/v1/export", clone / name)
     save_theirs(clone / "gpt2", "gpt2")
     (clone / "text.txt").write_text(TEXT * 9, "utf-8")
     prepare_text.main([str(clone / "text.txt"), *flags(tokenizer=f"hf:{clone / 'gpt2'}", out_dir=clone / "text")])
