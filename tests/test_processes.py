@@ -1,5 +1,6 @@
 """Real processes: ranks, signals and kills. KILLS=50 runs the long version of the kill test."""
 
+import functools
 import os
 import random
 import shutil
@@ -103,6 +104,7 @@ def counting_reductions(argv, env):
         return ddp
 
     parallel.DDP = counted
+    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # the same graphs, without a C compiler
     rank_entry(argv, env)
     assert buckets.count(0) == 3 and max(buckets) >= 2, buckets
 

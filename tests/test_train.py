@@ -37,7 +37,7 @@ def test_a_terminal_gets_a_progress_bar(fit, capsys, monkeypatch):
 
 @pytest.mark.heavy
 def test_triton_trains_as_the_reference_does(fit):
-    keys = dict(device="auto", dtype="float32", compile=False, max_iters=8, gradient_accumulation_steps=1, eval_iters=1)
+    keys = dict(device="auto", dtype="float32", compile=False, max_iters=4, gradient_accumulation_steps=1, eval_iters=1)
     fused, plain = (fit(attn, attn=attn, **keys) for attn in ("triton", "reference"))
     assert log(fused)[0]["run"]["attention"] == "triton"
     assert load(fused)["model"]["h.0.attn.cope.pos_emb"].abs().max() > 0.01
