@@ -1,6 +1,7 @@
 """lm-eval's own Hugging Face back end, around a checkpoint, with answers and continuations of any length."""
 
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Scorer(HFLM):
         fits = model.gpt.wpe is None or self.window <= block_size
         require(fits, f"max_length={max_length} is more than this model's {block_size} absolute positions")
         self.ours = from_spec(state["tokenizer"])
+        logging.getLogger(HFLM.__module__).setLevel(logging.ERROR)  # it warns of any model that it did not load
         super().__init__(
             model.to(rt.device),
             backend="causal",
