@@ -10,11 +10,14 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from nanocope.cli.errors import warn
 
 LONG = 50_000  # the size of a long document, in bytes that are not whitespace: about 10,000 words
 SHORT = 256  # a document below this size is cut only if it is alone
-STRETCH = 8192  # characters in which the place of a cut is searched at once
+STRETCH = 1 << 15  # characters in which the place of a cut is searched at once
+INVISIBLE = bytes(range(33))  # ASCII's control characters and its space
 WIDE_SPACES = [char for char in map(chr, range(128, 0x3001)) if char.isspace()] + ["\u200b", "\ufeff"]
 
 Document = Iterable[str]  # its text, in blocks; can be read more than once
@@ -87,12 +90,12 @@ def cut(document: Document, fraction: float, alone: bool) -> Iterator[tuple[str,
     chars = size = 0
     for block in document:
         chars += len(block)
-        size += len(visible(block))
+        size += visible_size(block)
     chars_left = int(chars * (1 - fraction)) if alone else chars
     size_left = int(size * (1 - 0.9 * fraction))
 
     for text in (block[i : i + STRETCH] for block in document for i in range(0, len(block), STRETCH)):
-        weight = len(visible(text))
+        weight = visible_size(text)
         stop = min(chars_left, len(text) if weight < size_left else length_of(size_left, text))
         if stop > 0:
             yield "train", text[:stop]
@@ -104,15 +107,23 @@ def cut(document: Document, fraction: float, alone: bool) -> Iterator[tuple[str,
 
 def length_of(size: int, text: str) -> int:
     """The number of characters that hold the first `size` visible bytes."""
-    return bisect.bisect_left(range(len(text)), size, key=lambda length: len(visible(text[:length])))
+    return bisect.bisect_left(range(len(text)), size, key=lambda length: visible_size(text[:length])) if size > 0 else 0
 
 
 def visible(text: str) -> bytes:
-    """UTF-8 without whitespace, several times faster than by str.split."""
-    if not text.isascii():
-        for space in WIDE_SPACES:
+    """UTF-8 without whitespace and control characters, twice as fast as by str.split."""
+    return without_wide_spaces(text).translate(None, INVISIBLE)
+
+
+def visible_size(text: str) -> int:
+    return int(np.count_nonzero(np.frombuffer(without_wide_spaces(text), np.uint8) > 32))
+
+
+def without_wide_spaces(text: str) -> bytes:
+    for space in [] if text.isascii() else WIDE_SPACES:
+        if space in text:  # far quicker than a replace that finds nothing
             text = text.replace(space, "")
-    return text.encode().translate(None, b" \t\n\r\f\v")
+    return text.encode()
 
 
 def visible_start(document: Document) -> bytes:

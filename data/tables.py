@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nanocope.cli.errors import UserError, require
-from nanocope.data.files import open_text
+from nanocope.data.files import BLOCK, open_text
 from nanocope.data.records import MAX_MARKS, MAX_RECORD, no_field
 from nanocope.data.report import Report
 
@@ -53,19 +53,19 @@ def table_texts(
     if width == 1:  # nothing but the suffix tells its delimiter, and the text may hold the others
         delimiter = "\t" if is_tsv else "\x1f"
 
-    size = cells = 0  # of the current row, at most
+    size = cells = 0  # read since the last row ended
 
-    def lines(file: io.TextIOWrapper) -> Iterator[str]:
+    def blocks(file: io.TextIOWrapper) -> Iterator[io.StringIO]:
         nonlocal size, cells
-        while text := file.readline(MAX_RECORD + 1):
+        while text := file.read(BLOCK) + file.readline(MAX_RECORD):
             size, cells = size + len(text), cells + text.count(delimiter)
             if size > MAX_RECORD or cells > MAX_MARKS:
                 raise csv.Error(f"over the limit of {MAX_RECORD >> 20} MiB or {MAX_MARKS:,} cells")
-            yield text
+            yield io.StringIO(text, newline="")
 
     with open_text(path, encoding, newline="") as file:
         rows = csv.reader(
-            itertools.islice(lines(file), start, None),
+            itertools.islice(itertools.chain.from_iterable(blocks(file)), start, None),
             delimiter=delimiter,
             quoting=csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL,
             skipinitialspace=head[start].count(f"{delimiter} ") == width - 1 > 0,  # typed as "id, text"

@@ -1,5 +1,6 @@
 """What the data tests share: a small tiktoken encoding, a server on loopback, and ways to run the scripts."""
 
+import functools
 import hashlib
 import http.server
 import io
@@ -35,7 +36,8 @@ def llmc(ids):
 def contents(folder):
     """The text of both splits."""
     data = open_dataset(folder)
-    return [data.tokenizer.decode(split.read(0, len(split))).decode() for split in (data.train, data.val)]
+    decode = functools.cache(lambda token: data.tokenizer.decode([token]))
+    return [b"".join(map(decode, split.read(0, len(split)).tolist())).decode() for split in (data.train, data.val)]
 
 
 def documents(folder):

@@ -64,6 +64,13 @@ def test_mistakes_are_named(parts, tmp_path):
             open_mixture(name)
 
 
+def test_prompts_get_a_start_token_if_any_part_has_one(parts, tmp_path):
+    meta = json.loads((tmp_path / "data/text/meta.json").read_text())
+    meta["tokenizer"]["start"] = [255]
+    (tmp_path / "data/text/meta.json").write_text(json.dumps(meta))
+    assert [open_mixture(name).tokenizer.start for name in ("code,text", "text,code", "code")] == [[255], [255], []]
+
+
 def test_the_advice_to_share_a_tokenizer_pastes(parts, tmp_path):
     prepare(tmp_path / "my data's")
     with pytest.raises(UserError) as refusal:

@@ -7,6 +7,7 @@ import io
 import json
 import lzma
 import os
+import tracemalloc
 
 import pytest
 from test_data_support import DOCUMENTS, TEXT, contents, everything, files, jsonl, parquet
@@ -162,6 +163,21 @@ def test_a_table_typed_by_hand(text, save):
     assert everything(text(path)) == ["a, b\r\nc", "d"]
 
 
+def test_titles_are_counted(text, save, capsys):
+    folder = save("a.csv", "Reviews\n# Exported, today\n\nid,text\n1,one\n2,two\n").parent
+    save("notes.txt", "three")
+    assert everything(text(folder)) == ["one", "three", "two"]
+    assert "skipped: 3 above a header (a.csv)" in capsys.readouterr().out
+
+
+def test_a_table_is_read_in_blocks_of_any_size(text, save, monkeypatch):
+    texts = [*DOCUMENTS[:9], "a\r\nb\rc"]
+    monkeypatch.setattr(tables, "MAX_RECORD", 100)  # of a row, and not of the file
+    for size in 1, 7:
+        monkeypatch.setattr(tables, "BLOCK", size)
+        assert everything(text(save("a.csv", table(texts)), "--field=body")) == sorted(texts)
+
+
 def test_a_table_without_quoting(text, save):
     path = save("a.tsv", 'id\ttext\n1\t"Yes," he said\n2\t"Never\n')
     with pytest.raises(UserError, match="a.tsv, line 2 .*--quotes=False"):
@@ -249,7 +265,7 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
         ("a.csv", lambda: "text,id\na\nb,1\n", "line 2 .*1 cells for 2 columns"),
         ("a.csv", lambda: 'id,text\n1,a\n2,"b\n3,c\n', "line 3 .*unexpected end"),
         ("a.csv", lambda: 'id,text\n1,"' + "a\n" * 1001 + '"\n', "line 2 .*limit"),
-        ("a.csv", lambda: "id,text\n" + "1" * 1500 + "," + "a" * 1500, "line 2 is no row.*limit"),
+        ("a.csv", lambda: "id,text\n1,a\n" + "1" * 1500 + "," + "a" * 1500, "line 3 is no row.*limit"),
         ("a.csv", lambda: "id,text\n1,a\n" + '"\n",' * 400, "line 3 is no row.*limit of .* 300 cells"),
         ("a.zip", lambda: b"PK\3\4\0\0\0", "not a text file; unpack"),
         ("a.pdf", lambda: "%PDF-1.4", "a.pdf is not a text file; unpack or convert it$"),
@@ -260,11 +276,27 @@ def test_bad_line_is_named_and_nothing_is_written(text, save, tmp_path, line, me
 def test_bad_files(text, save, monkeypatch, name, make, message):
     for limit, value in dict(BLOCK=500, MAX_RECORD=2000, MAX_JSON=3000, MAX_MARKS=300).items():
         monkeypatch.setattr(records, limit, value)
-    monkeypatch.setattr(tables, "MAX_RECORD", 2000)
-    monkeypatch.setattr(tables, "MAX_MARKS", 300)
-    monkeypatch.setattr(tables, "HEAD", 500)
+    for limit, value in dict(BLOCK=10, MAX_RECORD=2000, HEAD=500, MAX_MARKS=300).items():
+        monkeypatch.setattr(tables, limit, value)
     with pytest.raises(UserError, match=message):
         text(save(name, make()))
+
+
+def test_252_mb_of_empty_records_are_refused_without_being_held(text, save):
+    path = save("a.json.gz", gzip.compress(b"[") + gzip.compress(b"{}," * 10**6) * 84 + gzip.compress(b"{}]"))
+    tracemalloc.start()
+    with pytest.raises(UserError, match="record 1: field 'text' is missing"):
+        text(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**7
+
+
+@pytest.mark.skipif(os.name == "nt", reason="no named pipes in a folder")
+def test_a_pipe_is_refused(text, save, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="pipe is a pipe"):
+        text(save("a.txt", TEXT), tmp_path / "pipe")
 
 
 def test_deep_nesting(text, save):

@@ -49,6 +49,17 @@ def test_trained_text_never_moves_to_validation(text, save, capsys, monkeypatch,
         assert len(words(" ".join(corpus)) - train - val) <= len(corpus)  # a cut may fall inside a word
 
 
+def test_articles_that_join_a_folder_move_no_others(text, save):
+    rng, sides = random.Random(0), {}
+    for i in range(52):
+        folder = save(f"{rng.random()}.txt", prose(i, int(rng.lognormvariate(9, 1)))).parent
+        if i >= 47:
+            for side, parts in zip(("train", "val"), documents(out := text(folder)), strict=True):
+                assert all(sides.setdefault(part, side) == side for part in parts)
+    assert len(sides) == sum(map(len, documents(out)))  # nor was any cut at a new place
+    assert 0.05 < share(out) < 0.2
+
+
 def test_a_short_text_that_will_move_says_so(text, save, capsys):
     story = next(each for seed in range(99) if split.unit_hash(split.visible(each := prose(seed, 1000))) < 0.1)
     assert contents(text(save("a.txt", story))) == [story[:900], story[900:]]
@@ -121,6 +132,7 @@ def test_an_empty_split_is_refused(text, save, tmp_path, name, data):
         "Training_Set/a.txt Validation_Set/train.txt Testing_Set/b/c.txt",
         "en/TinyTrain.txt en/TinyDev.txt en/TinyEval.txt",
         "trainset.txt devset.txt testset2.txt",
+        "train-clean-100/0.jsonl dev-other/0.jsonl devtest/0.jsonl",
     ],
 )
 def test_a_data_sets_own_splits(text, save, tmp_path, capsys, names):
