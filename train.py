@@ -33,7 +33,7 @@ from nanocope.training.state import RunState, Start, build_model
 DIVERGED = "the {} is not finite at step {}; the last checkpoint is kept. Try a lower learning_rate"
 OUT_OF_MEMORY = (
     "out of memory. Halve batch_size and double gradient_accumulation_steps, which makes the same updates.\n"
-    "If that is not enough, pass --recompute, or lower block_size (for a task, task_size), npos, n_layer or n_embd"
+    "If that is not enough, pass --recompute, or lower block_size (or task_size), npos, n_layer or n_embd"
 )
 
 
@@ -84,13 +84,13 @@ class TrainConfig(DeviceOptions, TaskOptions, ModelOptions):
     backend: str = "auto"  # for torchrun: nccl on GPUs, gloo on CPUs
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.at_least(self, 1, "batch_size", "gradient_accumulation_steps", "sequence_parallel", "task_size")
+        ModelOptions.__post_init__(self)
+        TaskOptions.__post_init__(self)
+        checks.at_least(self, 1, "batch_size", "gradient_accumulation_steps", "sequence_parallel")
         checks.at_least(self, 1, "eval_interval", "eval_iters", "log_interval")
         checks.at_least(self, 0, "max_iters", "warmup_iters", "lr_decay_iters", "keep_interval")
-        checks.at_least(self, 0, "learning_rate", "min_lr", "weight_decay", "grad_clip", "task_ramp", "task_pass")
+        checks.at_least(self, 0, "learning_rate", "min_lr", "weight_decay", "grad_clip")
         checks.at_most(self, 2**16, "batch_size", "gradient_accumulation_steps")
-        checks.at_most(self, 2**20, "task_size")
         checks.below_one(self, "beta1", "beta2", "flat_fraction")
 
 

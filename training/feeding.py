@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from nanocope.cli import checks
 from nanocope.data.mixture import open_mixture
 from nanocope.data.tokenization import for_run, require_same_tokenizer
 from nanocope.model import GPT
@@ -26,6 +27,11 @@ class TaskOptions:
     task_ramp: int = 0  # training examples grow to their full size over this many steps
     task_variables: int = 1  # counting: variables, 1 to 5
     task_pass: int = 50  # counting: the weight of pass, beside 1 for a reset and 7 for an increment
+
+    def __post_init__(self) -> None:
+        checks.at_least(self, 1, "task_size")
+        checks.at_most(self, 2**20, "task_size")
+        checks.at_least(self, 0, "task_ramp", "task_pass")
 
 
 class Text:
