@@ -247,7 +247,7 @@ def _with_dense_keys(x: Call) -> Call:
 
 
 def _queries(x: Call, rows: slice) -> Tensor:
-    return x.scale * x.q[:, :, rows].contiguous()
+    return (x.scale * x.q[:, :, rows]).contiguous()
 
 
 def _without_blind_rows(x: Call, rows: Tensor) -> Tensor:

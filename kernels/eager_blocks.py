@@ -58,7 +58,7 @@ def block_rows(call: Call) -> int:
     if not call.q.is_cpu:  # large blocks need few launches
         return min(1024, max(32, 2**25 // (heads * call.k.size(2))))
     # Small ones stay in the cache and waste little beside the diagonal, but each must keep the threads busy.
-    return 128 if heads <= 4 else 64 if heads <= 64 else 32
+    return 128 if heads <= 4 else 96 if heads <= 8 else 64 if heads <= 64 else 32
 
 
 def all_queries(call: Call) -> Block:
