@@ -93,7 +93,7 @@ def length_correction(logits: Tensor, capped: Tensor, power: Tensor) -> Tensor:
     """Keys at the cap share one position, so in a long text their number alone would drown the near keys.
 
     Sharpen their logits by `power`, and give them together the weight exp(logsumexp(power · logits) / power).
-    A crowd of equal keys then weighs what it did in training, and one far key that stands out keeps its weight.
+    A crowd of equal keys then weighs no more than in training, and one far key that stands out keeps its weight.
     """
     power = power[:, None, :, None]
     sharpened = power * logits
@@ -104,13 +104,13 @@ def length_correction(logits: Tensor, capped: Tensor, power: Tensor) -> Tensor:
 def correction_power(
     Tq: int, Tk: int, first_key: Tensor | None, train_length: int | None, device: torch.device
 ) -> Tensor | None:
-    """log n / log train_length for a query that sees n keys, and at least 1: (B or 1, Tq). None if all are 1."""
+    """(B or 1, Tq): 1 for a query that sees up to L = train_length keys, and 3 for one that sees L². None if all are 1."""
     if train_length is None or Tk <= train_length:
         return None
     keys_seen = torch.arange(Tk - Tq + 1, Tk + 1, device=device)[None]
     if first_key is not None:
         keys_seen = keys_seen - first_key.clamp(min=0)
-    return 1 + (keys_seen / train_length).clamp(min=1).log() / math.log(max(train_length, 2))
+    return 1 + 2 * (keys_seen / train_length).clamp(min=1).log() / math.log(max(train_length, 2))
 
 
 # Running the equations

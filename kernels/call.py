@@ -32,6 +32,13 @@ class Call(NamedTuple):
     def needs_grad(self) -> bool:
         return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in self.differentiable)
 
+    @property
+    def decoding(self) -> bool:
+        """One query that needs no gradient, outside any trace or transform. A back end's `one_query` takes it."""
+        if torch.compiler.is_compiling() or self.q.size(2) != 1 or self.needs_grad:
+            return False
+        return type(self.q) is Tensor and not torch._C._are_functorch_transforms_active()
+
     def to(self, dtype: torch.dtype) -> "Call":
         """With the heads in this dtype, and the table in float32 at least."""
         return self._replace(

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nanocope.cli.errors import warn
-from nanocope.kernels import edits, self_check
+from nanocope.cli.errors import UserError, warn
+from nanocope.kernels import edits, ops, self_check
 from nanocope.kernels.call import Call
 from nanocope.kernels.self_check import Variant
 
@@ -27,9 +27,9 @@ def backend_for(call: Call, impl: str, cope: str) -> tuple[str, str]:
         device=call.q.device,
         dtype=call.q.dtype,
         head_size=operator.index(call.q.size(3)),  # a constant, even when compiled
-        npos=operator.index(call.pos_emb.size(-2)),
+        npos=ops.readable_rows(call),
         backward=call.needs_grad,
-        decoding=True if call.q.size(2) == 1 else False,  # compiled, bool() would stay symbolic  # noqa: SIM210
+        decoding=call.decoding,
         k_gate=call.k_gate is not None,
         q_pos=call.q_pos is not None,
         first_key=call.first_key is not None,
@@ -55,24 +55,43 @@ def choose(impl: str, cope: str, variant: Variant) -> Choice:
         return _fall_back(impl, "reference", edit)
     no_triton = obstacle(variant)
     if impl == "triton" and no_triton:
-        raise ValueError(f"triton attention cannot run: {no_triton}. Use auto or eager")
+        raise UserError(f"triton attention cannot run: {no_triton}. Use auto or eager")
     if variant.power and variant.backward:
         return Choice("reference", "only the equations differentiate the length correction")
 
     if variant.device.type in ("cpu", "meta"):  # Triton's interpreter is for tests, so auto never takes it
         return Choice("triton", "as asked") if impl == "triton" else Choice("eager", "as there is no GPU")
     if impl != "eager" and not no_triton:
-        if not (fault := self_check.fault("triton", variant, gate)):
+        if not (fault := _fault("triton", variant, gate)):
             return Choice("triton", "it passed its check on this GPU")
         no_triton = _fall_back(impl, "eager", fault).reason
-    if fault := self_check.fault("eager", variant, gate):
+    if fault := _fault("eager", variant, gate):
         return _fall_back(impl, "reference", fault)
     return Choice("eager", no_triton if impl == "auto" else "as asked")
 
 
+def _fault(backend: str, variant: Variant, gate: str) -> str:
+    """What is wrong with this back end, if anything. Nothing may wait for the GPU while a CUDA graph is captured."""
+    key = backend, variant, gate
+    if key not in _faults and not (variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        _faults[key] = self_check.isolated(lambda: _tune_and_check(*key))
+    return _faults.get(key, "")
+
+
+_faults: dict[tuple[str, Variant, str], str] = {}
+
+
+def _tune_and_check(backend: str, variant: Variant, gate: str) -> str:
+    if backend == "triton" and variant.backward:
+        from nanocope.kernels import tuning  # which imports Triton
+
+        tuning.tune(variant, gate)
+    return self_check.check(backend, variant, gate)
+
+
 def _fall_back(impl: str, backend: str, cause: str) -> Choice:
     if impl != "auto":
-        raise ValueError(f"{impl} attention cannot run: {cause}. Use auto or {backend}")
+        raise UserError(f"{impl} attention cannot run: {cause}. Use auto or {backend}")
     _warn_once(backend, cause)
     return Choice(backend, cause)
 

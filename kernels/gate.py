@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
 
 # What each of torch's operations is written as. Those that end in `backward` are autograd's.
 _WRITTEN: dict[str, Callable[..., str]] = {
@@ -72,47 +72,51 @@ def _clamp(a: str, low: str | float | None, high: str | float | None = None) -> 
     return raised if high is None else f"where({a} > {high}, {high}, {raised})"
 
 
+class _Recorder(TorchDispatchMode):
+    """Writes a line for each of torch's operations, as it runs."""
+
+    def __init__(self, names: dict[Tensor, str]) -> None:
+        super().__init__()
+        self.names, self.lines = names, list[str]()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        operation = function.__name__.partition(".")[0].strip("_")
+        if any(isinstance(a, Tensor) and a not in self.names for a in args):
+            raise ValueError("reads a tensor of its own, which is better passed through k_gate")
+        if operation not in _WRITTEN:
+            raise ValueError(f"uses {operation}, which kernels/gate.py does not translate")
+        value = _WRITTEN[operation](*(self.names[a] if isinstance(a, Tensor) else a for a in args))
+        result = function(*args, **kwargs or {})
+        self.names[result] = f"t{len(self.lines)}"
+        self.lines.append(f"{self.names[result]} = {value}")
+        return result
+
+
 def translate(gate: Callable[[Tensor], Tensor]) -> str:
     """The lines for `gate`. Raises a ValueError that says why, if the fast paths cannot compute it."""
-
-    def with_slope(x: Tensor, one: Tensor) -> tuple[Tensor, Tensor]:
-        g = gate(x)
-        return g, torch.autograd.grad(g, x, one)[0] if g.requires_grad else torch.zeros_like(x)
-
-    try:
-        graph = make_fx(with_slope)(torch.zeros((), requires_grad=True), torch.ones(())).graph
-    except Exception as error:  # whatever a gate that is not pointwise makes of a single logit
-        raise ValueError(f"cannot be traced on a single logit ({str(error).splitlines()[0]})") from error
-
-    # Try it on every bfloat16 number up to 2^16.
-    x = torch.arange(0x4781, dtype=torch.int16).view(torch.bfloat16).double()
+    # Record it on every bfloat16 number up to 2^16.
+    x = torch.arange(0x4781, dtype=torch.int16, device="cpu").view(torch.bfloat16).double()
     x = torch.cat([x, -x]).requires_grad_()
-    g, slope = with_slope(x, torch.ones_like(x))
+    one = torch.ones_like(x)
+    with _Recorder({x: "x", one: "1.0"}) as recorder:
+        try:
+            g = gate(x)
+        except (RuntimeError, IndexError) as error:
+            raise ValueError(f"does not work on each logit alone ({str(error).splitlines()[0]})") from error
+        name, lines = recorder.names.get(g, ""), recorder.lines
+        is_sigmoid = any(line.startswith(f"{name} = sigmoid(") for line in lines)
+        lines.append(f"g = {name if is_sigmoid else _clamp(name, 0.0, 1.0)}")  # rounding must not make a count fall
+        slope = torch.autograd.grad(g, x, one)[0] if g.requires_grad else torch.zeros_like(x)
+    if not name or g.shape != x.shape:
+        raise ValueError("does not give a gate for each logit")
     if not (g.min() >= 0 and g.max() <= 1):
         raise ValueError(f"leaves [0, 1], for it goes from {g.min():.3g} to {g.max():.3g}")
-    source = _write(graph)
+
+    source = "\n".join([*lines, f"slope = {recorder.names[slope]}"])
     for ours, theirs in zip(in_torch(source, with_slope=True)(x), (g, slope), strict=True):
         if not torch.isclose(ours.double(), theirs.double(), atol=1e-6).logical_or(~theirs.isfinite()).all():
             raise ValueError("gives other values than its translation")
     return source
-
-
-def _write(graph: torch.fx.Graph) -> str:
-    x, one, *steps, output = graph.nodes
-    g, slope = output.args[0]
-    names: dict[Any, Any] = {x: "x", one: "1.0"}
-    lines = []
-    for step in steps:
-        if step.op != "call_function":
-            raise ValueError("reads a tensor of its own, which is better passed through k_gate")
-        operation = step.target.__name__.partition(".")[0].strip("_")
-        if operation not in _WRITTEN:
-            raise ValueError(f"uses {operation}, which kernels/gate.py does not translate")
-        names[step] = f"t{len(names)}"
-        lines.append(f"{names[step]} = {_WRITTEN[operation](*(names.get(a, a) for a in step.args))}")
-        if step is g:  # Rounding must not make a count fall. A sigmoid is safe as it is.
-            lines.append(f"g = {names[g] if operation == 'sigmoid' else _clamp(names[g], 0.0, 1.0)}")
-    return "\n".join([*lines, f"slope = {names[slope]}"])
 
 
 @functools.cache

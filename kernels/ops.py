@@ -1,10 +1,11 @@
 """Both fast paths as one differentiable op, for autograd, torch.func and torch.compile.
 
-A back end offers `forward`, which returns the output and row statistics of its own, and `backward`. The eager path
-may also keep tensors for backward. The gates decide how many, so a compiled call keeps none.
+A back end offers `forward`, which returns the output and row statistics of its own, `backward` and `one_query`. The eager
+path may also keep tensors for backward. The gates decide how many, so a compiled call keeps none.
 """
 
 import importlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from nanocope.kernels import eager
 from nanocope.kernels.call import Call, empty_heads, no_autocast
 
 MODULES = {"triton": "nanocope.kernels.triton_launch", "eager": "nanocope.kernels.eager"}  # Triton is imported late
@@ -22,27 +22,28 @@ _NO_TANGENTS = 'forward-mode derivatives of CoPE attention (jvp, jacfwd, hessian
 
 def attention(call: Call, gate: str, backend: str) -> Tensor:
     """`gate` is from kernels/gate.py, and `backend` is triton or eager."""
-    table = _readable_rows(call.pos_emb, call.k.size(2)).to(torch.promote_types(call.q.dtype, torch.float32))
+    table = call.pos_emb.to(torch.promote_types(call.q.dtype, torch.float32))
+    if (rows := readable_rows(call)) < table.size(-2):
+        table = torch.cat([table[..., : rows - 1, :], table[..., -1:, :]], -2)
     call, needs_grad = call._replace(pos_emb=table), call.needs_grad
     if torch.compiler.is_compiling():
         if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in call.differentiable):
             raise NotImplementedError(_NO_TANGENTS)
         return _FORWARD[backend](*call, gate, False)[0]
-    decoding = call.q.size(2) == 1 and not needs_grad and not torch._C._are_functorch_transforms_active()
-    if backend == "eager" and decoding:
+    if call.decoding:
         with no_autocast(call.q.device):
-            return eager.one_query(call, gate)
+            return importlib.import_module(MODULES[backend]).one_query(call, gate)
     # A CPU has memory to spare, unless ranks share it: they split a window in order to save some.
     keep = needs_grad and backend == "eager" and call.q.is_cpu and not (dist.is_available() and dist.is_initialized())
     return _Attention.apply(*call, gate, keep, backend)[0]
 
 
-def _readable_rows(table: Tensor, Tk: int) -> Tensor:
-    """Drop rows that no count of Tk keys can come to, but keep the cap's. The size only ever halves."""
-    rows = npos = table.size(-2)
-    while rows > 64 and rows // 2 > Tk + 1:
+def readable_rows(call: Call) -> int:
+    """The table's size without the rows that no count can come to, but with the cap's. It only ever halves."""
+    rows = operator.index(call.pos_emb.size(-2))  # a constant, even when compiled
+    while rows > 64 and rows // 2 > call.k.size(2) + 1:
         rows //= 2
-    return table if rows == npos else torch.cat([table[..., : rows - 1, :], table[..., -1:, :]], -2)
+    return rows
 
 
 # The custom ops: a forward and a backward one for each back end. The gradient of an input that is None is empty.

@@ -1,9 +1,9 @@
 """Does a back end give the right answer on this device? It is compared with the eager path on the CPU, in float64."""
 
-import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
@@ -45,28 +45,32 @@ def isolated(work: Callable[[], _Result]) -> _Result:
         return thread.submit(work).result()
 
 
-def fault(backend: str, variant: Variant, gate: str) -> str:
-    """What is wrong with this back end, if anything."""
-    if variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # nothing may wait for the GPU now
-        return _found.get((backend, variant, gate), "")
-    if (backend, variant, gate) not in _found:
-        _found[backend, variant, gate] = isolated(functools.partial(_check, backend, variant, gate))
-    return _found[backend, variant, gate]
-
-
-_found: dict[tuple[str, Variant, str], str] = {}
-
-
-def _check(backend: str, variant: Variant, gate: str) -> str:
+@contextmanager
+def stop_on_a_crash(backend: str, device: torch.device) -> Iterator[None]:
+    """After a stray access the GPU is dead, so falling back would only let a later op take the blame."""
     try:
-        found = errors(backend, variant, gate)
-    except Exception as failure:  # the compiler's errors share no narrower class
-        cause = f"{type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
+        yield
+    except Exception as failure:
         try:
-            torch.ones(1, device=variant.device).item()
-        except RuntimeError:  # after a stray access, every later op would fail too, and take the blame
-            raise UserError(f"{backend} attention crashed the GPU ({cause}). Start again with --attn=eager") from None
-        return f"{backend} attention failed with {cause}"
+            torch.ones(1, device=device).item()
+        except RuntimeError:
+            raise UserError(f"{backend} attention crashed the GPU ({_brief(failure)}). Use --attn=eager") from None
+        raise
+
+
+def _brief(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
+
+
+def check(backend: str, variant: Variant, gate: str) -> str:
+    """What is wrong with this back end, if anything."""
+    try:
+        with stop_on_a_crash(backend, variant.device):
+            found = errors(backend, variant, gate)
+    except UserError:
+        raise
+    except Exception as failure:  # the compiler's errors share no narrower class
+        return f"{backend} attention failed with {_brief(failure)}"
     allowed = max(TOLERANCE.get(variant.dtype, 0), 1e-3 if variant.npos > 64 else 1e-4)  # long sums round more
     wrong = [f"{error:.1e} in {name}" for name, error in found.items() if not error <= allowed]  # a NaN too
     return f"{backend} attention is wrong on this device, by {', '.join(wrong)}" if wrong else ""
@@ -74,20 +78,21 @@ def _check(backend: str, variant: Variant, gate: str) -> str:
 
 def errors(backend: str, variant: Variant, gate: str) -> dict[str, float]:
     """The relative error of the output and of each gradient."""
-    call, dout = _inputs(variant, gate)
+    call, dout = inputs(variant, gate)
 
     def results(module: ModuleType, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-        there = Call(*[x.to(device) if isinstance(x, Tensor) else x for x in call]).to(dtype)
-        out, stats = module.forward(there, gate)
-        grads = module.backward(there, gate, dout.to(device, dtype), out, stats) if variant.backward else []
-        return {name: x.cpu().double() for name, x in zip(RESULTS, [out, *grads], strict=False) if x is not None}
+        there = Call._make(x.to(device) if isinstance(x, Tensor) else x for x in call).to(dtype)
+        out, *saved = [module.one_query(there, gate)] if variant.decoding else module.forward(there, gate)
+        grads = module.backward(there, gate, dout.to(device, dtype), out, *saved) if variant.backward else []
+        found = [out.cpu() * (dout != 0), *grads]  # without the rows that have no single right answer
+        return {name: x.cpu().double() for name, x in zip(RESULTS, found, strict=False) if x is not None}
 
     got = results(importlib.import_module(MODULES[backend]), variant.device, variant.dtype)
     expected = results(eager, torch.device("cpu"), torch.float64)
     return {name: float((got[name] - x).norm() / x.norm().clamp(min=1e-6)) for name, x in expected.items()}
 
 
-def _inputs(variant: Variant, gate: str) -> tuple[Call, Tensor]:
+def inputs(variant: Variant, gate: str) -> tuple[Call, Tensor]:
     """A call on the CPU, in which two heads share their keys, and the gradient of its output."""
     D, P = variant.head_size, min(variant.npos, 1024)  # a larger table runs the same code
     Tk = min(1024, 128 * (2 + P // 48)) + 37  # the largest tiles get a far region, and the last block is ragged
@@ -111,7 +116,7 @@ def _inputs(variant: Variant, gate: str) -> tuple[Call, Tensor]:
     )
     call = call.to(variant.dtype).to(torch.float64)
 
-    # The slope jumps at whole counts, so rows within rounding of one take no part in the gradients.
+    # The slope jumps at whole counts, and the length correction at the cap. Rows within rounding of one are left out.
     gate_keys = (call.k if call.k_gate is None else call.k_gate).repeat_interleave(2, 1)
     counts = in_torch(gate)(call.scale * call.q @ gate_keys.mT).tril(Tk - Tq).flip(-1).cumsum(-1)
     on_a_jump = ((counts - counts.round()).abs() < 1e-4) & (counts > 0.5) & (counts < P - 0.5)

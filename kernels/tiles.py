@@ -1,0 +1,30 @@
+"""The sizes of the Triton kernels' tiles."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Tiles(NamedTuple):
+    block: int  # tokens that a program owns; the band ends on a multiple of it
+    forward_band: int  # keys per step in the forward pass's band: from `band` to `block`
+    band: int  # the same in the backward pass
+    far: int  # tokens per step in the far region, at most `block`
+    stages: int = 3  # of the loops' pipelines; with two, a step waits for the loads that the last has only just begun
+    warps: int = 4
+
+
+def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tiles]:
+    """The default, then others that are worth timing. `arch` is Triton's name for the GPU, such as 90 or "gfx942"."""
+    if arch == "interpreter":
+        return [Tiles(64, 64, 32, 64)]
+    if dtype == torch.float32:
+        return [Tiles(32 if head_size <= 64 or arch in (80, 90, 100) else 16, 16, 16, 16, stages=1)]
+    if isinstance(arch, str):  # AMD has 64 KB of shared memory
+        return [Tiles(64, 32 if head_size <= 64 else 16, 16, 32, stages=2)]
+    if head_size > 64:
+        if arch in (80, 90, 100):
+            return [Tiles(64, 32, 16, 32), Tiles(128, 32, 32, 32, warps=8)]
+        return [Tiles(64, 16, 16, 16)]  # consumer cards have 99 KB
+    wide, narrow = Tiles(64, 64, 32, 64), Tiles(64, 32, 32, 32)
+    return [wide, narrow, Tiles(128, 32, 32, 64, warps=8)] if arch == 90 else [narrow, Tiles(64, 32, 32, 64)]
