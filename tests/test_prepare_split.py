@@ -98,6 +98,12 @@ def test_a_few_books_each_give_their_end(text, save, capsys):
     assert share(text(folder)) == pytest.approx(0.09, abs=0.001) and capsys.readouterr().err == ""
 
 
+def test_no_book_goes_whole_to_validation_whatever_its_hash(text, save):
+    books = (prose(seed, 60_000) for seed in range(99))
+    book = next(each for each in books if split.unit_hash(split.visible_start([each])) < 0.1)
+    assert share(text(save("a.jsonl", jsonl([book, prose("other", 60_000)])))) == pytest.approx(0.09, abs=0.001)
+
+
 def test_articles_stay_whole(text, save):
     articles = [prose(seed, 8000) for seed in range(48)]
     assert everything(text(save("a.jsonl", jsonl(articles)))) == sorted(articles)
@@ -147,6 +153,14 @@ def test_a_data_sets_own_splits(text, save, tmp_path, capsys, names):
         assert f"1 of the data set's own test split ({paths[2].name})" in capsys.readouterr().out
     text(folder, "--val_fraction=0.5")
     assert "--val_fraction is not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("inner, outer", [("test", "dev"), ("dev", "test")])
+def test_what_any_name_on_its_path_calls_test_is_left_out(text, save, tmp_path, inner, outer):
+    for name in "train/a", f"{outer}/train", f"{outer}/{inner}", "val":
+        save(f"{name}.jsonl", jsonl([name]))
+    train, val = documents(text(tmp_path / "in"))
+    assert train == ["train/a"] and "val" in val and not any("test" in name for name in val)
 
 
 def test_without_a_validation_split_it_comes_from_train(text, save):
