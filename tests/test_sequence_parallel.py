@@ -27,7 +27,7 @@ def lines(tmp_path_factory):
 @pytest.mark.parametrize(
     "world, split, keys",
     [
-        (2, 2, dict(cope_gate="separate", recompute=True, pos="cope+rope", mask_documents=True, block_size=14)),
+        (2, 2, dict(cope_gate="separate", recompute=True, pos="cope+rope", mask_documents=True, block_size=14, npos=3)),
         pytest.param(4, 2, dict(mask_documents=True, n_kv_head=1, optimizer="muon"), marks=pytest.mark.heavy),
         (2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3, learning_rate=3e-3)),
         pytest.param(2, 2, dict(pos="abs", mask_documents=True, window=5), marks=pytest.mark.heavy),
@@ -36,7 +36,7 @@ def lines(tmp_path_factory):
     ids=str,
 )
 def test_split_windows_train_as_one_process_does(fit, run_flags, lines, tmp_path, world, split, keys):
-    keys = keys | dict(dataset=lines, max_iters=5)
+    keys = keys | dict(dataset=lines, max_iters=5)  # every row of a table must be read, or Adam magnifies rounding
     assert codes(*fork_ranks(run_flags("split", sequence_parallel=split, **keys), world=world)) == [0] * world
     one = fit("one", **keys)
     assert_same_weights(one, tmp_path / "split", 1e-4)
