@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from nanocope import cope
 from nanocope.cli import model_checks
 from nanocope.cli.errors import require
-from nanocope.kernels import flex
 from nanocope.kernels.loss import mean_loss
 
 __all__ = ["GPT", "GPTConfig", "KVCache"]
@@ -196,8 +195,11 @@ def plain_attention(
             return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     if first_key is None:
         first_key = q.new_zeros(1, T, dtype=torch.long)
-    if bias is None and (fused := flex.attention(q, k, v, first_key)) is not None:
-        return fused
+    if bias is None:
+        from nanocope.kernels import flex
+
+        if (fused := flex.attention(q, k, v, first_key)) is not None:
+            return fused
     if H_kv != H and (q.is_cuda or power is not None):  # torch 2.11 fuses no masked call with shared heads
         k, v = k.repeat_interleave(H // H_kv, 1), v.repeat_interleave(H // H_kv, 1)
 

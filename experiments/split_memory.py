@@ -34,10 +34,11 @@ def main(argv: list[str]) -> None:
     require(not argv, "split_memory.py takes no arguments")
     rt = Runtime(DeviceOptions())
     with rt.joined("auto"):
+        require(rt.world % 2 == 0, "split_memory.py needs an even number of ranks; start it with torchrun")
         model = GPT(SHAPE).to(rt.device)
         idx = torch.zeros(1, SHAPE.block_size, dtype=torch.long, device=rt.device)
         whole = activation_bytes(model, idx, idx)
-        for split in (n for n in (1, 2, 4, 8) if rt.world % n == 0):
+        for split in (n for n in (2, 4, 8) if rt.world % n == 0):
             batch = window_splitter(split, SHAPE, rt)(idx, idx)
             most = max(rt.gather(activation_bytes(model, *batch)))
             rt.say(f"sequence_parallel={split}: {most / 1e6:.1f} MB on the fullest rank, {most / whole:.2f} of all")
