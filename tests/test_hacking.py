@@ -1,6 +1,7 @@
 """The diffs of docs/hacking.md, each applied to a copy of the source and run."""
 
 import re
+import runpy
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from edited import in_copy, observe
 from ranks import codes, fork
 from support import ROOT, TEXT, curve, load, log
+from test_model import largest_and_kept, with_small_blocks
 
 pytest_plugins = ["support"]
 PAGE = (ROOT / "docs/hacking.md").read_text("utf-8")
@@ -29,6 +31,16 @@ EDITS = [
 OF_TRAINING = "A new optimizer", "Another learning rate for the position table", "A new figure in the log", "A new task"
 
 
+def apply(diff, clone):
+    for hunk in re.split(r"^--- ", diff, flags=re.M)[1:]:
+        name, *lines = hunk.splitlines(keepends=True)
+        old, new = ("".join(line[1:] for line in lines if line[0] in kinds) for kinds in (" -", " +"))
+        path = clone / name.strip()
+        source = path.read_text("utf-8")
+        assert source.count(old) == 1, hunk
+        path.write_text(source.replace(old, new), "utf-8")
+
+
 def run_edited(folder, headings, runs, observed=None, prompt=""):
     clone = folder / "nanocope"
     clone.mkdir()
@@ -38,13 +50,8 @@ def run_edited(folder, headings, runs, observed=None, prompt=""):
             shutil.copy(path, clone / name)
     (clone / "__init__.py").touch()
 
-    for hunk in re.split(r"^--- ", "".join(DIFFS[heading] for heading in headings), flags=re.M)[1:]:
-        name, *lines = hunk.splitlines(keepends=True)
-        old, new = ("".join(line[1:] for line in lines if line[0] in kinds) for kinds in (" -", " +"))
-        path = clone / name.strip()
-        source = path.read_text("utf-8")
-        assert source.count(old) == 1, hunk
-        path.write_text(source.replace(old, new), "utf-8")
+    for heading in headings:
+        apply(DIFFS[heading], clone)
     assert codes(fork((clone, runs, observed, prompt), target=in_copy)) == [0]
 
 
@@ -81,6 +88,18 @@ def test_an_edit_takes_effect(heading, keys, backend, in_inference, fit, run_fla
     stock_loss, stock_sampled, _ = observe(stock, prompt)
     assert [differ(loss, stock_loss), differ(sampled, stock_sampled)] == [in_inference] * 2
     assert not differ(sampled, whole)
+
+
+def test_the_loss_on_the_gates_takes_memory_linear_in_the_length(tmp_path, monkeypatch):
+    shutil.copy(ROOT / "model.py", tmp_path)
+    apply(DIFFS["A loss on the gates"], tmp_path)
+    edited = runpy.run_path(tmp_path / "model.py")
+    model = edited["GPT"](edited["GPTConfig"](n_layer=1, n_head=2, n_embd=8, vocab_size=9, npos=4))
+    with_small_blocks(monkeypatch, 2**7)
+    monkeypatch.setattr("nanocope.cope.attend", lambda call, impl: call.v)  # leave only what the edit adds
+    rows = [torch.zeros(1, T, dtype=torch.long) for T in (200, 400)]
+    short, long = (largest_and_kept(lambda x=x: model(x, x, return_logits=False)[0]["gate_loss"]) for x in rows)
+    assert long[0] < 2.1 * short[0] and long[1] < 2.1 * short[1]
 
 
 def test_a_new_option_on_old_weights_an_optimizer_a_group_a_figure_and_a_task(fit, run_flags, tmp_path):
