@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import curve, prepare
+from support import LOOPBACK, curve, prepare
 from torch import nn
 
 from nanocope.kernels import loss as loss_module
@@ -141,6 +141,7 @@ def test_no_tensor_holds_more_than_a_chunk_of_logits(kind, monkeypatch):
     assert max(event.self_cpu_memory_usage for event in profile.function_events) == 4 * 1000 * 2
 
 
+@pytest.mark.heavy
 def test_an_edit_under_ddp_and_the_compiler(monkeypatch, tmp_path):
     """As on GPUs, the model and the chunk are each compiled, and neither again in a later step."""
     model, x, y = build(Edited, T=64, n_tokens=9)
@@ -155,6 +156,7 @@ def test_an_edit_under_ddp_and_the_compiler(monkeypatch, tmp_path):
     chunk = torch.compile(loss_module._chunk, fullgraph=True, backend=backend)
     monkeypatch.setattr(loss_module, "_compiled_chunk", lambda: chunk)
     monkeypatch.setattr(loss_module, "_chunked_loss", torch.compiler.disable(lambda *a, fused: chunked(*a, True)))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
     try:
         wrapped = torch.compile(parallel.distribute(model, Runtime(DeviceOptions(device="cpu"))), backend=backend)

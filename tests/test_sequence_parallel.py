@@ -29,7 +29,9 @@ def lines(tmp_path_factory):
     [
         (2, 2, dict(cope_gate="separate", recompute=True, pos="cope+rope", mask_documents=True, block_size=14, npos=3)),
         pytest.param(4, 2, dict(mask_documents=True, n_kv_head=1, optimizer="muon"), marks=pytest.mark.heavy),
-        (2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3, learning_rate=3e-3)),
+        pytest.param(
+            2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3, learning_rate=3e-3), marks=pytest.mark.heavy
+        ),
         pytest.param(2, 2, dict(pos="abs", mask_documents=True, window=5), marks=pytest.mark.heavy),
         pytest.param(4, 4, dict(pos="rope", block_size=4), marks=pytest.mark.heavy),
     ],
@@ -44,6 +46,7 @@ def test_split_windows_train_as_one_process_does(fit, run_flags, lines, tmp_path
         assert dict(curve(tmp_path / "split", key)) == pytest.approx(dict(curve(one, key)), abs=1e-4)
 
 
+@pytest.mark.heavy
 def test_a_run_resumes_with_another_split(fit):
     whole, out = fit("whole"), fit(max_iters=2)
     assert codes(*fork_ranks(flags(init_from="resume", out_dir=out, max_iters=4, sequence_parallel=2))) == [0, 0]
