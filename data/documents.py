@@ -126,10 +126,12 @@ class Texts:
         if re.fullmatch(NOT_TEXT, path.name):
             return "binary", f"{path} is not a text file; unpack or convert it"
         require(not starts_with(path, LFS_POINTER), f"{path} is only a Git LFS pointer; run `git lfs pull`")
+        kind = format_of(path)
+        if kind in ("Parquet", "Arrow") and path.stat().st_size:
+            return None
         with open_text(path, self.encoding, errors="replace") as file:
             head = file.read(4096)
-        kind = format_of(path)
-        if kind not in ("Parquet", "Arrow") and is_binary(head):
+        if is_binary(head):
             return "binary", f"{path} is not a text file; unpack or convert it, or for UTF-16 pass --encoding=utf-16-le"
         try:  # these two formats may hold anything, but the other formats of records are shards
             is_empty = not head or (kind in ("JSON", "table") and next(self.records(path, kind), None) is None)

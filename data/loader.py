@@ -97,7 +97,7 @@ class Dataset:
 
 def find_folder(name: str | Path) -> Path:
     """`name` is a folder, or the NAME of data/NAME."""
-    folders = [path for path in (Path(name).expanduser(), Path("data", name)) if path.is_dir()]
+    folders = [path for path in (Path(os.path.expanduser(name)), Path("data", name)) if path.is_dir()]
     remedy = "make it with data/prepare_text.py, or pass --dataset=FOLDER if it has moved"
     require(folders, f"dataset {str(name)!r} is no folder, here or in data/; {remedy}")
     return next((path for path in folders if shard_paths(path, "train")), folders[0])

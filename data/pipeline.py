@@ -45,7 +45,7 @@ class Config:
 
     @property
     def folder(self) -> Path:
-        return Path(self.out_dir).expanduser()
+        return Path(os.path.expanduser(self.out_dir))
 
     @property
     def limit(self) -> int:

@@ -23,18 +23,19 @@ WIDE_SPACES = [char for char in map(chr, range(128, 0x3001)) if char.isspace()] 
 Document = Iterable[str]  # its text, in blocks; can be read more than once
 Reader = Callable[[], Iterable[Document]]  # each call starts again
 Part = tuple[str, Iterable[str]]  # a split's name, and text for it
+Passes = dict[tuple[str, ...], Callable[[], Iterable[Part]]]  # readings of the corpus, by the splits that each fills
 
 
 @dataclass
 class Plan:
-    passes: dict[tuple[str, ...], Callable[[], Iterable[Part]]]  # by the splits that each fills
+    passes: Passes
     method: str  # for the summary
     fraction: float | None = None  # validation's share, unless its text was given
     single: bool = False  # one text, which needs no end-of-text token
 
 
 def given(train: Reader, val: Reader, method: str, fraction: float | None = None, single: bool = False) -> Plan:
-    passes = {
+    passes: Passes = {
         ("train",): lambda: (("train", document) for document in train()),
         ("val",): lambda: (("val", document) for document in val()),
     }

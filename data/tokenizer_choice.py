@@ -1,5 +1,6 @@
 """What --tokenizer asks for: one that exists, one stored with other data or a run, or one made from the corpus."""
 
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def stored_tokenizer(source: str) -> Tokenizer:
     """That of prepared data, of a run's folder, of a checkpoint or of an export."""
     if source.startswith("hf:"):
         return named(source)
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     checkpoint = next((file for file in (path, path / "ckpt.pt", path / "best.pt") if file.is_file()), None)
     if checkpoint is None:
         is_data = any(folder.is_dir() and shard_paths(folder, "train") for folder in (path, Path("data", source)))

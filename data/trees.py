@@ -13,7 +13,7 @@ Unwanted = Callable[[Path, Path], str]  # given a root and an entry at or below 
 
 def expand(pattern: str) -> list[Path]:
     """Globs are expanded here too: Windows does not, and a quoted ** reaches any depth."""
-    path = Path(pattern).expanduser()
+    path = Path(os.path.expanduser(pattern))
     if os.path.exists(path):
         require(path.is_file() or path.is_dir(), f"{path} is a pipe, and input is read twice; save it to a file")
         return [path]

@@ -92,6 +92,10 @@ def test_bare_strings_are_documents_unless_a_field_is_asked_for(text, save, clea
     assert files(text(path.parent, "--field=body")) == clean
 
 
+def test_the_encoding_does_not_apply_to_parquet(text, save, clean):
+    assert files(text(save("a.parquet", parquet(AWKWARD)), "--encoding=utf-16")) == clean
+
+
 def test_text_files_give_the_same_bytes(text, save, clean):
     folder = [save(f"{i:02}.json.txt", document) for i, document in enumerate(AWKWARD)][0].parent
     assert files(text(folder)) == clean

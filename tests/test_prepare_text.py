@@ -117,6 +117,8 @@ def test_text_is_not_normalised(text, save):
         "--out_dir=",
         "--source=fineweb",
         "gone",
+        "~gone",
+        "--tokenizer=like:~gone",
     ],
 )
 def test_bad_flags(text, save, flag):
