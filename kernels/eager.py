@@ -18,7 +18,6 @@ from nanocope.kernels.gate import in_torch
 
 KEEP_BYTES = 100e6  # the most that a call keeps for its backward pass
 HIDDEN = -1e30  # a masked logit. It is finite, so that a row of nothing else gives no NaN
-LANES = 4  # partial sums for each row of the table
 
 flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # SDPA itself returns no log-sum-exp
 flash_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -38,7 +37,7 @@ class Counts(NamedTuple):
 
 def one_query(call: Call, gate: str) -> Tensor:
     """Decoding. It copies no keys, and never waits for the device."""
-    x, block = _prepared(call), eager_blocks.all_queries(call)
+    x, block = _prepared(call, dense=False), eager_blocks.all_queries(call)
     logits, counts = _logits(x, gate, block)
     weights = logits.softmax(3) if x.power is None else _corrected_softmax(x, block, logits, counts, None)[0]
     return _without_blind_rows(x, product(weights, x.v)).to(call.q.dtype)
@@ -46,7 +45,7 @@ def one_query(call: Call, gate: str) -> Tensor:
 
 def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
     """The output, the statistics of each row, and with `keep`, each block's weights and Counts if all of them fit."""
-    x = _with_dense_keys(_prepared(call))
+    x = _prepared(call)
     blocks = [eager_blocks.narrowed(x, gate, block) for block in eager_blocks.cut(x)]
     blocks, far = eager_blocks.split_off_far_keys(x, blocks)
     numbers = sum(block.M * (block.K + 3 * block.W) for block in blocks)
@@ -55,7 +54,7 @@ def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
     out, stats = x.q.new_zeros(x.q.shape), x.q.new_full((*x.q.shape[:2], 4, x.q.size(2)), -math.inf)
     window, far_lse, lse, near_share = stats[..., None].unbind(2)  # each (B, H, Tq, 1)
     for rows, keys in far:
-        queries = _queries(x, rows) if x.power is None else _queries(x, rows) * x.power[:, None, rows, None]
+        queries = _queries(x, rows)[0] * (1 if x.power is None else x.power[:, None, rows, None])
         out[:, :, rows], far_lse[:, :, rows, 0] = flash(queries, x.k[:, :, keys], x.v[:, :, keys], scale=1.0)
 
     kept: list[Any] = []
@@ -82,7 +81,7 @@ def forward(call: Call, gate: str, keep: bool = False) -> list[Tensor]:
 
 
 def backward(call: Call, gate: str, dout: Tensor, out: Tensor, stats: Tensor, *kept: Tensor) -> list[Tensor | None]:
-    x = _with_dense_keys(_prepared(call))
+    x = _prepared(call)
     blocks = eager_blocks.cut(x)
     window, _far_lse, lse, near_share = stats[..., None].unbind(2)
     if x.q.size(2) > eager_blocks.FEW_QUERIES:
@@ -104,7 +103,7 @@ def backward(call: Call, gate: str, dout: Tensor, out: Tensor, stats: Tensor, *k
         del weights, counts
 
     for rows, keys in far:
-        saved = _queries(x, rows), x.k[:, :, keys], x.v[:, :, keys], out[:, :, rows], lse[:, :, rows, 0]
+        saved = _queries(x, rows)[0], x.k[:, :, keys], x.v[:, :, keys], out[:, :, rows], lse[:, :, rows, 0]
         dq, dk, dv = flash_backward(dout[:, :, rows], *saved, dropout_p=0.0, is_causal=False, scale=1.0)
         grads.q[:, :, rows].add_(dq, alpha=x.scale)
         grads.k[:, :, keys].add_(dk)
@@ -117,7 +116,8 @@ def backward(call: Call, gate: str, dout: Tensor, out: Tensor, stats: Tensor, *k
 
 def _logits(x: Call, gate: str, block: Block, with_slope: bool = False) -> tuple[Tensor, Counts]:
     """A block's masked attention logits (B, H, M, K), and what its band counted."""
-    M, K, cap, queries = block.M, block.K, x.pos_emb.size(-2) - 1, _queries(x, block.rows)
+    M, K, cap = block.M, block.K, x.pos_emb.size(-2) - 1
+    queries, q_pos = _queries(x, block.rows)
     logits = product(queries, x.k[:, :, block.keys].mT)
     near = gate_logits = band(logits, block.window)
     if x.k_gate is not None:
@@ -130,12 +130,13 @@ def _logits(x: Call, gate: str, block: Block, with_slope: bool = False) -> tuple
         if gate_slope is not None:
             gate_slope.tril_(K - M)
     positions = gates.to(logits.dtype).flip(3).cumsum_(3).flip(3).clamp_(max=cap)
+    del gates
 
     # Position logits. A NaN shows through the fraction, and must not become a wild index.
-    z = (x.q if x.q_pos is None else x.q_pos)[:, :, block.rows] @ x.pos_emb.mT  # (B, H, M, npos)
-    fraction, whole = positions.frac(), positions.nan_to_num_().long()
+    z = q_pos @ x.pos_emb.mT  # (B, H, M, npos)
+    whole = positions.int().clamp_(0, cap).long()
     z_slope = z.diff(append=z[..., -1:]).gather(3, whole)
-    near.add_(z.gather(3, whole).addcmul_(fraction, z_slope))
+    near.addcmul_(positions.frac(), z_slope).add_(z.gather(3, whole))
 
     if M > 1:
         logits.tril_(K - M)[..., -M:].add_(logits.new_full((M, M), HIDDEN).triu_(1))
@@ -179,24 +180,22 @@ def _corrected_softmax(
 def _differentiate(
     x: Call, block: Block, weights: Tensor, counts: Counts, dout: Tensor, out: Tensor | None, grads: Call
 ) -> None:
-    """Add a block's part to `grads`. What was kept must not change, since retain_graph reads it again.
-
-    `out` is given only if the flash kernel has some of the keys, for it may have been rounded to half precision.
-    """
-    queries, dout = _queries(x, block.rows), dout[:, :, block.rows].contiguous()
+    """Add a block's part to `grads`. What was kept must not change, since retain_graph reads it again."""
+    (queries, q_pos), dout = _queries(x, block.rows), dout[:, :, block.rows].contiguous()
     _add_to_keys(grads.v[:, :, block.keys], weights, dout)
     dlogits = product(dout, x.v[:, :, block.keys].mT).mul_(weights)
+    # `out` may have been rounded to half precision, so it serves only where the flash kernel has some of the keys.
     mean = (dlogits if out is None else dout * out[:, :, block.rows]).sum(3, keepdim=True)
     dnear = band(dlogits.addcmul_(weights, mean, value=-1), block.window)
 
     # The table: z = q_pos · pos_emb
     dz = _dz(dnear, counts.positions, x.pos_emb.size(-2))
-    q_pos, dq_pos = (x.q, grads.q) if x.q_pos is None or grads.q_pos is None else (x.q_pos, grads.q_pos)
-    dq_pos[:, :, block.rows].add_(dz @ x.pos_emb)
+    dq_pos = grads.q if grads.q_pos is None else grads.q_pos
+    dq_pos[:, :, block.rows] = dz @ x.pos_emb
     if x.pos_emb.ndim == 2:  # one product serves all heads
-        grads.pos_emb.addmm_(dz.flatten(0, 2).T, q_pos[:, :, block.rows].flatten(0, 2))
+        grads.pos_emb.addmm_(dz.flatten(0, 2).T, q_pos.flatten(0, 2))
     else:
-        grads.pos_emb.add_((dz.mT @ q_pos[:, :, block.rows]).sum(0))
+        grads.pos_emb.add_((dz.mT @ q_pos).sum(0))
 
     # A gate is in the count of its own key and of every older one.
     assert counts.gate_slope is not None
@@ -214,16 +213,17 @@ def _differentiate(
 
 
 def _dz(dlogits: Tensor, positions: Tensor, npos: int) -> Tensor:
-    """The entry of z below a position gets dlogit · (1 - fraction), and the one above it dlogit · fraction.
-
-    Neighbouring keys share entries, and each addition would wait for the last, so they take turns at several sums.
-    """
-    lane = torch.arange(positions.size(3), dtype=torch.int32, device=positions.device) % LANES
-    index = positions.int().add_(lane, alpha=npos).long()
+    """The entry of z below a position gets dlogit · (1 - fraction), and the one above it dlogit · fraction."""
+    whole, width = positions.int().clamp_(0, npos - 1), positions.size(3)
+    lanes = 4 if width > 4 * npos else 1
+    if lanes > 1:  # many neighbours share an entry, and each addition would wait for the last, so they take turns
+        whole.add_(torch.arange(width, dtype=whole.dtype, device=whole.device) % lanes, alpha=npos)
+    index = whole.long()
 
     def sums(values: Tensor) -> Tensor:
-        lanes = values.new_zeros(*values.shape[:3], LANES * npos)  # not a view, into which MPS may add nothing
-        return lanes.scatter_add_(3, index, values).unflatten(3, (LANES, npos)).sum(3)
+        total = values.new_zeros(*values.shape[:3], lanes * npos)  # not a view, into which MPS may add nothing
+        total.scatter_add_(3, index, values)
+        return total if lanes == 1 else total.unflatten(3, (lanes, npos)).sum(3)
 
     above = sums(positions.frac().mul_(dlogits))  # 0 at the cap
     return sums(dlogits).sub_(above).add_(above.roll(1, 3))
@@ -235,19 +235,19 @@ def _add_to_keys(total: Tensor, weights: Tensor, rows: Tensor) -> None:
     total.add_(weights.view(B * H_kv, -1, K).mT.bmm(rows.view(B * H_kv, -1, D)).view(total.shape))
 
 
-def _prepared(call: Call) -> Call:
+def _prepared(call: Call, dense: bool = True) -> Call:
+    """In float32 at least, and with the table's last row at 0. Keys that many blocks read are made dense first."""
     x = call.widened()
+    if dense:
+        k_gate = None if x.k_gate is None else x.k_gate.contiguous()
+        x = x._replace(k=x.k.contiguous(), v=x.v.contiguous(), k_gate=k_gate)
     return x._replace(pos_emb=x.pos_emb - x.pos_emb[..., -1:, :])
 
 
-def _with_dense_keys(x: Call) -> Call:
-    return x._replace(
-        k=x.k.contiguous(), v=x.v.contiguous(), k_gate=None if x.k_gate is None else x.k_gate.contiguous()
-    )
-
-
-def _queries(x: Call, rows: slice) -> Tensor:
-    return (x.scale * x.q[:, :, rows]).contiguous()
+def _queries(x: Call, rows: slice) -> tuple[Tensor, Tensor]:
+    """These rows of scale · q, and of q_pos."""
+    q = x.q[:, :, rows].contiguous()
+    return x.scale * q, q if x.q_pos is None else x.q_pos[:, :, rows]
 
 
 def _without_blind_rows(x: Call, rows: Tensor) -> Tensor:

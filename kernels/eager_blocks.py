@@ -31,8 +31,7 @@ class Block(NamedTuple):
         return self.keys.stop - self.keys.start
 
     @property
-    def W(self) -> int:
-        """The width of its `band`."""
+    def W(self) -> int:  # the width of its `band`
         return self.window if self.window <= self.K - self.M + 1 else self.K
 
     def near(self) -> slice:
