@@ -14,7 +14,7 @@ from nanocope.kernels import gate
 TENSORS = ["q", "k", "v", "pos_emb", "k_gate", "q_pos"]
 
 
-@pytest.fixture(params=["eager", "triton"])
+@pytest.fixture(params=["eager", pytest.param("triton", marks=pytest.mark.heavy)])
 def impl(request):
     if request.param == "triton":
         request.getfixturevalue("launcher")
@@ -132,6 +132,7 @@ def test_the_correction_has_the_gradients_of_the_equations():
     assert torch.autograd.gradcheck(corrected, leaves)
 
 
+@pytest.mark.heavy
 def test_a_compiled_correction_follows_the_length(impl, device):
     torch.compiler.reset()
     corrected = partial(cope_attention, train_length=8, impl=impl)
@@ -174,6 +175,7 @@ def test_derivatives_that_only_the_reference_has_say_so(impl, device):
             attempt()
 
 
+@pytest.mark.heavy
 def test_a_compiled_jvp_is_not_silently_zero():
     q, k, v, pos_emb = draw(5, D=16).values()
     jvp = torch.compile(lambda: torch.func.jvp(lambda q: cope_attention(q, k, v, pos_emb), (q,), (q,)), backend="eager")
