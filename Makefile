@@ -1,26 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
-OLD_TRITON := .venv/triton-3.6
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+# The oldest and the newest Triton that must compile the kernels. Triton is built for Linux alone.
+TRITONS := $(if $(filter Linux,$(shell uname)),.venv/triton-3.6.0 .venv/triton-3.9.0)
 
 .PHONY: demo lint test test-all gpu-check
 
 demo: .venv/.base
 	$(BIN)/python train.py --out_dir=out-demo --overwrite
 
-# mypy follows `from nanocope.x import y` only if it finds this folder under that name.
+# mypy knows a package by its folder's name, so it sees a clone that has another name through a link.
 lint: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .types && ln -sfn .. .types/nanocope
-	cd .types && ../$(BIN)/mypy --config-file=../pyproject.toml
+ifeq ($(notdir $(CURDIR)),nanocope)
+	$(BIN)/mypy
+else
+	mkdir -p .mypy_cache && ln -sfn .. .mypy_cache/nanocope
+	MYPYPATH=.mypy_cache $(BIN)/mypy
+endif
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	$(PYTEST)
 
-# The tests that download GPT-2 or need a large extra, then the kernels compiled by torch 2.11's Triton.
-test-all: test .venv/.test-all $(OLD_TRITON)
-	$(BIN)/pytest -m heavy
-	PYTHONPATH=$(CURDIR)/$(OLD_TRITON) $(BIN)/pytest tests/test_compile.py
+# Also the sweeps, the tests that download or need a large extra, and the kernels under each of those Tritons.
+test-all: test .venv/.test-all $(TRITONS)
+	$(PYTEST) -m heavy
+	for triton in $(TRITONS); do PYTHONPATH="$$PWD/$$triton" $(PYTEST) tests/test_compile.py -m heavy || exit; done
 
 # Installs nothing: it takes .venv if there is one, or else PYTHON.
 gpu-check:
@@ -35,5 +41,5 @@ gpu-check:
 	$(BIN)/pip install -e ".[$*]"
 	touch $@
 
-$(OLD_TRITON): | .venv/.base
-	$(BIN)/pip install --no-deps --target $@ triton==3.6.0
+.venv/triton-%: | .venv/.base
+	$(BIN)/pip install --no-deps --target $@ triton==$*

@@ -48,7 +48,6 @@ def run_edited(folder, headings, runs, observed=None, prompt=""):
         (clone / name).mkdir(exist_ok=True)
         for path in (ROOT / name).glob("*.py"):
             shutil.copy(path, clone / name)
-    (clone / "__init__.py").touch()
 
     for heading in headings:
         apply(DIFFS[heading], clone)

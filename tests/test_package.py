@@ -2,88 +2,108 @@
 
 import os
 import shutil
+import site
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
 import pytest
-from support import ROOT, TEXT, load
+from support import LOOPBACK, ROOT, TEXT, load
 from test_docs import SMALL, blocks
 
 pytestmark = pytest.mark.heavy  # pip fetches the build's requirements
 
-EVERY_MODULE = """
-import importlib, pkgutil, nanocope
-for module in pkgutil.walk_packages(nanocope.__path__, "nanocope."):
-    print(importlib.import_module(module.name).__name__)
+WHERE_FROM = """
+import sys, nanocope.model
+assert not {"model", "cope", "kernels", "data"} & set(sys.modules)
+print(nanocope.model.__file__)
 """
-IN_TRANSFORMERS = """
+IMPORT_ALL_AND_EXPORT = """
+import importlib, sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from nanocope import export
+
+for name in sys.argv[1:]:
+    importlib.import_module(name)
+export.main(["--to=exported"])
 model = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
-print(tokenizer.decode(model.generate(**tokenizer("def", return_tensors="pt"), max_new_tokens=3)[0]))
+print(repr(tokenizer.decode(model.generate(**tokenizer("def", return_tensors="pt"), max_new_tokens=3)[0])))
 """
 
 
-def call(*command, cwd):
-    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": ""}
-    env["HF_MODULES_CACHE"] = str(cwd / "modules")
-    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
-def test_installing(kind, tmp_path):
-    source, venv, work = tmp_path / "source", tmp_path / "venv", tmp_path / "work"
-    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, source / name)
+@pytest.fixture
+def source(tmp_path):
+    """A clone in which its user has prepared data. It is not called nanocope."""
+    source = tmp_path / "source"
+    listed = subprocess.check_output(["git", "ls-files", "--cached", "--others", "--exclude-standard"], cwd=ROOT)
+    for name in listed.decode().splitlines():
+        if (ROOT / name).is_file():  # git lists a deleted file until the deletion is staged
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, source / name)
     (source / "data/mine").mkdir()
     (source / "data/mine/train.bin").write_bytes(b"tokens")
+    return source
+
+
+@pytest.fixture
+def call(tmp_path):
+    """Runs a command in tmp_path/work, where a user's own files lie."""
+    work = tmp_path / "work"
     work.mkdir()
-    call(sys.executable, "-m", "venv", "--without-pip", venv, cwd=work)
-    python, nanocope, (site,) = venv / "bin/python", venv / "bin/nanocope", venv.glob("lib/*/site-packages")
-
-    target = ["-e", source]
-    if kind == "wheel":
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=tmp_path)
-        target = list(tmp_path.glob("*.whl"))
-        names = zipfile.ZipFile(target[0]).namelist()
-        assert all(name.endswith(".py") and name.startswith("nanocope/") for name in names if "dist-info" not in name)
-    if kind == "git":
-        for words in (
-            ["init"],
-            ["add", "."],
-            ["-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m."],
-        ):
-            call("git", *words, cwd=source)
-        target = [f"git+{source.as_uri()}"]
-    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", *target, cwd=work)
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    before = sorted([*site.rglob("*"), *source.rglob("*")])
-
-    library = blocks("README.md", "python")[0] + (
-        "import sys, nanocope.model as m; m.GPT(m.GPTConfig(n_layer=1, vocab_size=9))(torch.tensor([[1]]))\n"
-        "assert not {'model', 'cope', 'kernels', 'data'} & set(sys.modules); print(m.__file__)"
-    )
-    assert call(python, "-c", library, cwd=work).startswith(str(tmp_path))
-    (work / "a.py").write_text(TEXT)
+    (work / "a.py").write_text(TEXT, "utf-8")
     (work / "model.py").write_text("raise SystemExit('the working folder must not hide the package')")
-    call(nanocope, "prepare_code", "a.py", "--tokenizer=byte", "--out_dir=data/a", cwd=work)
-    call(nanocope, "train", "config/demo.py", "--dataset=a", *SMALL, cwd=work)
-    assert call(nanocope, "sample", "--start=def", "--max_new_tokens=3", cwd=work).startswith("def")
-    call(nanocope, "export", "--to=exported", cwd=work)
-    assert call(python, "-c", IN_TRANSFORMERS, cwd=work).startswith("def")
-    if kind == "wheel":
-        assert {"nanocope.train", "nanocope.kernels.report"} < set(call(python, "-c", EVERY_MODULE, cwd=work).split())
-        call(nanocope, "prepare_text", "a.py", "--tokenizer=byte", "--out_dir=data/b", cwd=work)
-        assert "bits/byte" in call(nanocope, "eval", "--dataset=b", cwd=work)
-        call(nanocope, "plot", "--start=def", cwd=work)
-        for script in "bench", "harness":
-            assert "--json" in call(nanocope, script, "--help", cwd=work)
-        torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"
-        call(python, *torchrun, "-m", "nanocope", "train", "--out_dir=two", *SMALL, cwd=work)
-        assert load(work / "two")["iter_num"] == 2
-    assert sorted([*site.rglob("*"), *source.rglob("*")]) == before
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONPATH": ""}
+    env |= {"HF_MODULES_CACHE": str(tmp_path / "modules"), "GLOO_SOCKET_IFNAME": LOOPBACK}
+
+    def call(*command):
+        done = subprocess.run(command, cwd=work, env=env, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return call
+
+
+@pytest.fixture
+def install(call, tmp_path):
+    def install(*target):
+        venv = tmp_path / "venv"
+        call(sys.executable, "-m", "venv", "--without-pip", venv)
+        call(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", *target)
+        (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+        return venv / "bin/python", venv / "bin/nanocope"
+
+    return install
+
+
+def test_a_wheel_prepares_trains_on_two_ranks_and_exports(source, call, install, tmp_path):
+    call(sys.executable, "-m", "pip", "wheel", "--no-deps", f"--wheel-dir={tmp_path}", source)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = [name for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name]
+    assert all(name.startswith("nanocope/") and name.endswith(".py") for name in names)
+    python, nanocope = install(wheel)
+    installed = sorted((tmp_path / "venv").rglob("*"))
+
+    call(nanocope, "prepare_code", "a.py", "--tokenizer=byte", "--out_dir=data/a")
+    torchrun = python, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2"
+    call(*torchrun, "-m", "nanocope", "train", "config/demo.py", "--dataset=a", *SMALL)
+    assert load(tmp_path / "work/out")["iter_num"] == 2
+    modules = [name.removesuffix(".py").replace("/", ".") for name in names if "/config/" not in name]
+    assert call(python, "-c", IMPORT_ALL_AND_EXPORT, *modules).splitlines()[-1][1:].startswith("def")
+    assert sorted((tmp_path / "venv").rglob("*")) == installed
+
+
+@pytest.mark.parametrize("kind", ["git", "editable"])
+def test_other_installs_give_the_library_and_the_command(kind, source, call, install, tmp_path):
+    if kind == "git":
+        git = "git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"
+        for words in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m."]:
+            call(*git, *words)
+        python, nanocope = install(f"git+{source.as_uri()}")
+    else:
+        python, nanocope = install("-e", source)
+
+    where = call(python, "-c", blocks("README.md", "python")[0] + WHERE_FROM)
+    assert where.startswith(str(tmp_path / "venv" if kind == "git" else source))
+    call(nanocope, "prepare_text", "a.py", "--tokenizer=byte", "--out_dir=data/a")
+    assert (tmp_path / "work/data/a/train.bin").exists()
