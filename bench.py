@@ -1,363 +1,289 @@
-"""Time and peak memory of CoPE attention, of decoding and of a training step, beside the baselines, in one run."""
+"""Time and peak memory of CoPE attention, of decoding and of a training step, each beside its baselines in one run."""
 
-import contextlib
-import functools
-import importlib.util
 import json
 import math
-import sys
+import os
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanocope import cope, train
-from nanocope.analysis import probe
-from nanocope.analysis.measure import OUT_OF_MEMORY, memory_limit, race
 from nanocope.cli import checks
-from nanocope.cli.errors import require, run
+from nanocope.cli.errors import extra, require, run
 from nanocope.configurator import PathText, configure
-from nanocope.data.mixture import open_mixture
-from nanocope.kernels import dispatch, gates
-from nanocope.kernels.clock import device_seconds
-from nanocope.kernels.self_check import Variant
-from nanocope.model import GPT, GPTConfig, KVCache, ModelOptions, rope, rope_rotation
-from nanocope.training import loading, logs
+from nanocope.kernels import dispatch, scratch_heads
+from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training.backend import attention_backend
-from nanocope.training.runtime import DeviceOptions, Runtime
-from nanocope.training.state import RunState
+from nanocope.training.gates import gate_summary
+from nanocope.training.logs import environment
+from nanocope.training.runtime import DeviceOptions, Runtime, if_compiling_fails, if_out_of_memory, out_of_memory
 
-METHODS = ["sdpa", "sdpa+rope", "cope", "reference", "compiled", "x-transformers"]
-REGIMES = [*gates.REGIMES, "trained"]
-EXTRAS = ["grouped", "reach", "decoding", "shut_row", "loss"]
-REACH = 256
-
-Row = dict[str, Any]  # "what" it is, facts about its inputs, and the "cells" of a race
-Method = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of q, k, v and the table
+Row = dict[str, Any]  # "what" was timed, facts about its inputs, and the "cells" of a race
+Job = Callable[[], object]
+MethodName = Literal["sdpa", "cope", "reference", "compiled", "x-transformers"]
+Regime = Literal["sparse", "typical", "shut"]
+Extra = Literal["correction", "decoding"]
 
 
 @dataclass(kw_only=True)
 class BenchConfig(DeviceOptions):
     """python bench.py [--json=FILE] [--key=value ...]"""
 
-    lengths: list[int] = field(default_factory=lambda: [64, 1024, 4096])  # of the sequences given to the op
-    methods: list[str] = field(default_factory=METHODS.copy)  # compiled is the reference under torch.compile
-    regimes: list[str] = field(default_factory=REGIMES.copy)  # sparse is like real heads; shut never saturates
-    extras: list[str] = field(default_factory=lambda: EXTRAS[:3])  # more rows; there are also shut_row and loss
-    out_dir: PathText = "out"  # a run on text, for the trained regime: its middle layer gives q, k and the table
+    lengths: list[int] = field(default_factory=lambda: [1024, 4096])  # of the sequences given to the op
+    methods: list[MethodName] = field(default_factory=lambda: ["sdpa", "cope"])  # reference, compiled, x-transformers
+    regimes: list[Regime] = field(default_factory=lambda: ["sparse", "typical", "shut"])  # kinds of random gates
+    heads: PathText = ""  # also time real heads, from a file that experiments/save_heads.py writes
+    extras: list[Extra] = field(default_factory=lambda: ["correction", "decoding"])  # more rows, on sparse gates
+    step: bool = True  # also time a training step: GPT-2 124M on a GPU, and a small model elsewhere
     n_head: int | None = None  # auto: 2, or 12 on a GPU
     head_size: int = 64  # D
     npos: int = 64  # rows of the table
-    tokens: int | None = None  # batch size times length; auto: 6144, or 16384 on a GPU
-    step: bool = True  # also time a training step: GPT-2 124M on a GPU, and a small model elsewhere
+    tokens: int | None = None  # batch size times length; auto: 6144, or 49152 on a GPU
+    context: int = 32768  # tokens before the one that is decoded
     repeats: int = 5  # timed rounds, after the warm-up
-    memory_gb: float | None = None  # on Linux, a CPU is out of memory beyond this; auto: 70% of what is free
     json: PathText = ""  # also write the results to this file
 
     def __post_init__(self) -> None:
-        for name, known in ("methods", METHODS), ("regimes", REGIMES), ("extras", EXTRAS):
-            require(set(getattr(self, name)) <= set(known), f"{name} takes some of {','.join(known)}")
-        checks.at_least(self, 1, "n_head", "head_size", "npos", "tokens", "repeats")
-        require(self.memory_gb is None or self.memory_gb > 0, f"memory_gb must be positive, not {self.memory_gb}")
+        checks.at_least(self, 1, "n_head", "head_size", "npos", "tokens", "context", "repeats")
         require(min(self.lengths, default=1) > 0, f"lengths must be positive, not {self.lengths}")
-        require(self.head_size % 2 == 0, f"RoPE needs an even head_size, not {self.head_size}")
+        require(self.methods, "methods must name at least one, such as cope")
         checks.output_file(self, "json")
 
 
-# The methods
+# Measuring
+
+
+def wall_ms(job: Job, rt: Runtime) -> float:
+    """The host's time and the device's together. A quick job is repeated, to outlast the clock."""
+    synchronize = torch.get_device_module(rt.device).synchronize
+    synchronize()
+    started, times = time.perf_counter(), 0
+    while times == 0 or time.perf_counter() - started < 0.04:
+        job()
+        times += 1
+    synchronize()
+    return 1e3 * (time.perf_counter() - started) / times
+
+
+def device_ms(job: Job, rt: Runtime) -> float:
+    """On a GPU, the median time between two of its own events, with its cache emptied before each call."""
+    if not rt.cuda:
+        return wall_ms(job, rt)
+    return extra("triton.testing").do_bench(job, warmup=10, rep=50, return_mode="median")
+
+
+def peak_mb(job: Job, rt: Runtime) -> float:
+    """The most tensor memory in use during the job, above what was in use before it."""
+    if rt.cuda:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        job()
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports every start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        job()
+    assert profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())]
+    return torch.tensor([0, *sizes]).cumsum(0).max().item() / 1e6
+
+
+def race(jobs: dict[str, Job], clock: Callable[[Job, Runtime], float], repeats: int, rt: Runtime) -> dict[str, Any]:
+    """Each job's times and peak memory, or why it cannot run. They take turns, so a change of load falls on all."""
+    cells: dict[str, Any] = {}
+    for name, job in jobs.items():
+        try:
+            job()  # compiles and tunes
+            cells[name] = {"peak_mb": peak_mb(job, rt)}
+        except RuntimeError as error:
+            if not out_of_memory(error) and name not in ("cudnn", "flash"):  # not every card and dtype has those
+                raise
+            cells[name] = {"error": "out of memory" if out_of_memory(error) else str(error).partition("\n")[0]}
+    running = [name for name in jobs if "error" not in cells[name]]
+    rounds = [[clock(jobs[name], rt) for name in running] for _ in range(repeats)]
+    for name, ms in zip(running, zip(*rounds, strict=True), strict=True):
+        cells[name] |= {"ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
+    return cells
+
+
+# The op. Each method takes q, k and v (B, H, T, D) and the table.
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) != k.size(1))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1)
 
 
-def sdpa_with_rope(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-    rotation = _rotation(q.size(2), q.size(3), q.device)
-    return sdpa(rope(q, rotation), rope(k, rotation), v, table)
-
-
-@functools.cache  # a model, too, works it out once for all its layers
-def _rotation(T: int, D: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    return rope_rotation(torch.arange(T, device=device)[None], GPTConfig(n_head=1, n_embd=D))
+def whole_equations(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
+    return cope.reference(cope.make_call(q, k, v, table)).out.to(q.dtype)
 
 
 def x_transformers(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-    from x_transformers.x_transformers import CoPE
-
     _, H, T, D = q.shape
-    with torch.device("meta"):
-        module = CoPE(D, H, len(table))
+    module = extra("x_transformers.x_transformers", "x-transformers").CoPE(D, H, len(table))
     future = torch.ones(T, T, dtype=torch.bool, device=q.device).triu(1)
     logits = (q @ k.mT * D**-0.5).masked_fill(future, -math.inf)
     bias = torch.func.functional_call(module, {"pos_emb": table.to(q.dtype)}, (q, logits))
     return (logits + bias).softmax(-1).to(v.dtype) @ v
 
 
-def named_methods(names: list[str]) -> dict[str, Method]:
-    torch.compiler.reset()  # past a few shapes, a compiled function would quietly run uncompiled
-    reference = partial(cope.cope_attention, impl="reference")
-    methods: dict[str, Method] = {
-        "sdpa": sdpa,
-        "sdpa+rope": sdpa_with_rope,
-        "cope": cope.cope_attention,
-        "reference": reference,
-        "compiled": torch.compile(reference, dynamic=False),
-    }
-    if importlib.util.find_spec("x_transformers"):
-        methods["x-transformers"] = x_transformers
-    return {name: methods[name] for name in names if name in methods}
-
-
-# The op
+def methods(names: list[MethodName], rt: Runtime) -> dict[str, Callable[..., Tensor]]:
+    found: dict[str, Callable[..., Tensor]] = {}
+    if "sdpa" in names and rt.cuda:
+        found["cudnn"] = sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(sdpa)
+        found["flash"] = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(sdpa)
+    elif "sdpa" in names:
+        found["sdpa"] = sdpa
+    if "cope" in names:
+        found["cope"] = cope.cope_attention
+    if "reference" in names:
+        found["reference"] = partial(cope.cope_attention, impl="reference")
+    if "compiled" in names:
+        torch.compiler.reset()  # past a few shapes, it would quietly run uncompiled
+        found["compiled"] = torch.compile(whole_equations, dynamic=False)
+    if "x-transformers" in names:
+        found["x-transformers"] = x_transformers
+    return found
 
 
 def op_inputs(regime: str, T: int, cfg: BenchConfig, rt: Runtime) -> list[Tensor]:
-    """q, k and v (B, H, T, D), and the table."""
-    B = max(1, (cfg.tokens or (16384 if rt.cuda else 6144)) // T)
-    if regime == "trained":
-        q, k, v, table = _trained_inputs(B, T, cfg.out_dir, rt)
+    tokens = cfg.tokens or (49152 if rt.cuda else 6144)  # enough that a GPU need not wait for the host
+    H = cfg.n_head or (12 if rt.cuda else 2)
+    if regime == "real":  # of the file's own length and head size
+        heads = scratch_heads.read(cfg.heads, tokens, H)
     else:
-        q, k, v = gates.draw(regime, (B, cfg.n_head or (12 if rt.cuda else 2), T, cfg.head_size), rt.device)
-        table = 0.1 * torch.randn(cfg.npos, cfg.head_size, generator=torch.Generator().manual_seed(0))
-    return [*(x.to(rt.dtype).contiguous() for x in (q, k, v)), table.to(rt.device)]
+        heads = scratch_heads.draw(regime, (max(1, tokens // T), H, T, cfg.head_size), rt.device)
+    table = 0.1 * torch.randn(cfg.npos, heads[0].size(3), generator=torch.Generator().manual_seed(0))
+    return [*(x.to(rt.device, rt.dtype) for x in heads), table.to(rt.device)]
 
 
-def _trained_inputs(B: int, T: int, out_dir: str, rt: Runtime) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    state = loading.load_trained(out_dir)
-    model, saved = loading.restore(state, rt.device), state["config"]
-    kind = saved["pos"], saved["cope_kind"], saved["cope_gate"], saved["task"]
-    require(kind == ("cope", "table", "keys", ""), f"out_dir={out_dir} must be plain CoPE on text, or drop trained")
-    data = open_mixture(saved["dataset"]).parts[0].dataset
-    data.check(T)
-    layers = list(probe.layers(model, rt.to_device(data.val.windows(T, 0, 0, B)[:, :-1])).values())
-    module, (q, k, v, *_), *_ = layers[len(layers) // 2]
-    assert isinstance(module, cope.Table)
-    k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))  # not every method takes groups
-    return q, k, v, module.gain * module.pos_emb.detach()
+def both_passes(method: Callable[..., Tensor], leaves: list[Tensor], dout: Tensor) -> None:
+    torch.autograd.grad(method(*leaves), leaves, dout, allow_unused=True)
 
 
-def both_passes(method: Method, inputs: list[Tensor]) -> Callable[[], object]:
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    dout = torch.randn_like(inputs[0])
-    return lambda: torch.autograd.grad(method(*leaves), leaves, dout, allow_unused=True)
-
-
-def _op_row(what: str, regime: str, inputs: list[Tensor], calls: dict[str, Any], cfg: BenchConfig, rt: Runtime) -> Row:
-    q, k, _, table = inputs
-    path = dispatch.choose("auto", Variant(rt.device, rt.dtype, q.size(3), len(table))).name
-    facts = dict(regime=regime, shape=list(q.shape), npos=len(table), path=path)
-    facts["near_share"] = probe.band_share(q, k, len(table))
-    return {"what": what, **facts, "cells": race(calls, cfg.repeats, rt.device, device_seconds)}
+def facts(regime: str, q: Tensor, k: Tensor, v: Tensor, table: Tensor, train_length: int | None = None) -> Row:
+    path, _ = dispatch.backend_for(cope.make_call(q, k, v, table, train_length=train_length), "auto", cope.__name__)
+    return {"regime": regime, "shape": list(k.shape), "npos": len(table), "path": path}
 
 
 def op_rows(regime: str, T: int, cfg: BenchConfig, rt: Runtime) -> Iterator[Row]:
-    inputs, methods = op_inputs(regime, T, cfg, rt), named_methods(cfg.methods)
-    calls: dict[str, Any] = {name: partial(method, *inputs) for name, method in methods.items()}
-    yield _op_row("forward", regime, inputs, calls, cfg, rt)
-    calls = {name: both_passes(method, inputs) for name, method in methods.items()}
-    yield _op_row("forward + backward", regime, inputs, calls, cfg, rt)
+    inputs, chosen = op_inputs(regime, T, cfg, rt), methods(cfg.methods, rt)
+    leaves, dout = [x.detach().requires_grad_() for x in inputs], torch.randn_like(inputs[0])
+    share = round(gate_summary(cope.make_call(*inputs[:4]))[1], 2)
+
+    jobs: dict[str, Job] = {name: partial(both_passes, method, leaves, dout) for name, method in chosen.items()}
+    cells = race(jobs, device_ms, cfg.repeats, rt)
+    yield {"what": "both passes", **facts(regime, *leaves), "band_share": share, "cells": cells}
+
+    jobs = {name: partial(method, *inputs) for name, method in chosen.items()}
+    cells = race(jobs, device_ms, cfg.repeats, rt)
+    yield {"what": "forward", **facts(regime, *inputs), "band_share": share, "cells": cells}
 
 
-def grouped_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
+def correction_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
+    """The forward pass at 16 times the training length."""
     q, k, v, table = op_inputs("sparse", T, cfg, rt)
-    group = 4 if q.size(1) % 4 == 0 else q.size(1)
-    inputs = [q, k[:, ::group].contiguous(), v[:, ::group].contiguous(), table]
-
-    def with_copies(q: Tensor, k: Tensor, v: Tensor, table: Tensor) -> Tensor:
-        return cope.cope_attention(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), table)
-
-    methods: dict[str, Method] = {"sdpa": sdpa, "cope": cope.cope_attention, "cope, copies": with_copies}
-    calls = {name: both_passes(method, inputs) for name, method in methods.items()}
-    return _op_row(f"groups of {group} query heads, both passes", "sparse", inputs, calls, cfg, rt)
-
-
-def reach_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
-    inputs = op_inputs("sparse", T, cfg, rt)
-    methods: dict[str, Method] = {"sdpa": sdpa, "cope": cope.cope_attention}
-    methods["cope, reach"] = partial(cope.cope_attention, reach=REACH)
-    calls = {name: both_passes(method, inputs) for name, method in methods.items()}
-    return _op_row(f"reach {REACH}, both passes", "sparse", inputs, calls, cfg, rt)
-
-
-def shut_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
-    """Does one query that never reaches the cap slow all the others?"""
-    q, k, v, table = inputs = op_inputs("typical", T, cfg, rt)
-    k[..., 0] = gates.KEY_LEVEL
-    gates.shift_gates(q, 0.0)
-    one_shut = q.clone()
-    gates.shift_gates(one_shut[0, 0, -1], -20.0)
-    calls = {"cope": both_passes(cope.cope_attention, inputs)}
-    calls["one shut row"] = both_passes(cope.cope_attention, [one_shut, k, v, table])
-    return _op_row("one shut row, both passes", "typical", inputs, calls, cfg, rt)
-
-
-# Whole models. They are untrained, so their gates are typical.
-
-
-def from_recipe(
-    name: str, rt: Runtime, n_tokens: int, vocab_size: int, **changes: Any
-) -> tuple[GPT, train.TrainConfig]:
-    recipe = str(Path(__file__).parent / "config" / name)
-    cfg = configure(train.TrainConfig, [recipe, *(f"--{key}={value}" for key, value in changes.items())])
-    options = {option.name: getattr(cfg, option.name) for option in fields(ModelOptions)}
-    torch.manual_seed(0)
-    return GPT(GPTConfig(**options, vocab_size=vocab_size, n_tokens=n_tokens)).to(rt.device), cfg
+    plain, length = partial(cope.cope_attention, q, k, v, table), max(1, T // 16)
+    cells = race({"cope": plain, "corrected": partial(plain, train_length=length)}, device_ms, cfg.repeats, rt)
+    return {"what": "length correction", **facts("sparse", q, k, v, table, length), "cells": cells}
 
 
 def decoding_row(cfg: BenchConfig, rt: Runtime) -> Row:
-    context = 256
-
-    @torch.no_grad()
-    def decode(model: GPT, ids: Tensor, cache: KVCache, start: int) -> None:
-        cache.length = start  # forget the token of the last call
-        with rt.autocast():
-            model(ids, cache=cache)
-
-    calls = {}
-    for name, pos in ("sdpa+rope", "rope"), ("cope", "cope"):
-        model, _ = from_recipe("demo.py", rt, 257, 257, pos=pos, length_correction=pos == "cope")
-        ids, cache = torch.randint(257, (1, context + 1), device=rt.device), KVCache()
-        decode(model.eval(), ids[:, :context], cache, 0)
-        calls[name] = partial(decode, model, ids[:, context:], cache, context)
-    return {
-        "what": "decoding a token",
-        "model": "demo",
-        "context": context,
-        "cells": race(calls, cfg.repeats, rt.device),
-    }
+    """One query. The host's time counts, as it does in sampling."""
+    q, k, v, table = op_inputs("sparse", cfg.context, cfg, rt)
+    q = q[:, :, -1:].contiguous()
+    jobs: dict[str, Job] = {name: partial(f, q, k, v, table) for name, f in methods(["sdpa", "cope"], rt).items()}
+    return {"what": "decoding", **facts("sparse", q, k, v, table), "cells": race(jobs, wall_ms, cfg.repeats, rt)}
 
 
-def loss_row(cfg: BenchConfig, rt: Runtime) -> Row:
-    """Forward and backward through all the logits, and through the loss alone, as train.py goes."""
-    model, _ = from_recipe("demo.py", rt, 50257, 50304, block_size=256)
-    x, y = torch.randint(50257, (2, 32, 256), device=rt.device)
-
-    def step(loss_of: Callable[[], Tensor]) -> None:
-        with rt.autocast():
-            loss = loss_of()
-        loss.backward()
-        model.zero_grad()
-
-    calls = {"GPT.forward": partial(step, lambda: model(x, y)[1]), "GPT.loss": partial(step, lambda: model.loss(x, y))}
-    facts = {"model": "demo", "vocab_size": model.config.vocab_size, "tokens": x.numel()}
-    return {"what": "the loss and its gradients", **facts, "cells": race(calls, cfg.repeats, rt.device)}
+# The training step
 
 
-class _Swapped(torch.nn.Module):
-    """Stands in for a model's CoPE module, with another method."""
+def training_step(pos: str, npos: int, rt: Runtime) -> tuple[Job, Row]:
+    """train.py's own step on random tokens, and facts about it. The weights stay as they began."""
+    flags = [f"--pos={pos}", f"--npos={npos}", "--learning_rate=0"]
+    if not rt.cuda:
+        flags += ["--n_layer=4", "--n_head=4", "--n_embd=256", "--batch_size=2", "--gradient_accumulation_steps=1"]
+    cfg = configure(train.TrainConfig, [str(Path(__file__).parent / "config/train_gpt2.py"), *flags])
+    options = {option.name: getattr(cfg, option.name) for option in fields(ModelOptions)}
+    torch.manual_seed(0)
+    model = GPT(GPTConfig(**options | {"length_correction": False}, vocab_size=50304 if rt.cuda else 256)).to(rt.device)
+    path = attention_backend(model.config, rt.device, rt.dtype).name
+    state = train.RunState(model, train.make_optimizers(model, cfg), rt.scaler())
+    wrapped = train.wrap(model, cfg, rt)
+    windows = torch.randint(
+        model.config.vocab_size, (cfg.gradient_accumulation_steps, cfg.batch_size, cfg.block_size + 1)
+    )
 
-    def __init__(self, method: Method, table: Tensor) -> None:
-        super().__init__()
-        self.method, self.table = method, table
+    def step() -> None:
+        batches = ((rt.to_device(batch[:, :-1]), rt.to_device(batch[:, 1:])) for batch in windows)
+        train.train_step(wrapped, batches, state, cfg, rt)
 
-    def forward(self, inputs: cope.Inputs, *_: object) -> Tensor:
-        return self.method(inputs.q, inputs.k, inputs.v, self.table)
-
-
-def training_row(cfg: BenchConfig, rt: Runtime) -> Row:
-    """train.py's own step with config/train_gpt2.py, or off a GPU with a small model. The weights stay as they are."""
-    small = dict(n_layer=4, n_head=4, n_embd=256, batch_size=2, gradient_accumulation_steps=1)
-    changes = dict(npos=cfg.npos, learning_rate=0) | ({} if rt.cuda else small)
-    n_tokens, vocab_size = (50257, 50304) if rt.cuda else (256, 256)
-    facts: dict[str, Any] = {}
-    calls, states = {}, {}
-    for name, method in named_methods(cfg.methods).items():
-        if name == "sdpa" or (rt.should_compile and name in ("reference", "x-transformers")):
-            continue  # a model needs positions, and a compiled model compiles its attention too
-        pos = "rope" if name == "sdpa+rope" else "cope"
-        model, recipe = from_recipe("train_gpt2.py", rt, n_tokens, vocab_size, pos=pos, **changes)
-        if name == "cope":
-            facts["path"] = attention_backend(model.config, rt.device, rt.dtype).name
-        elif pos == "cope":
-            for block in model.h:
-                attention: Any = block.attn
-                attention.cope = _Swapped(method, attention.cope.pos_emb)
-        scaler = torch.amp.GradScaler(rt.device.type, enabled=rt.dtype == torch.float16)
-        states[name] = RunState(model, train.make_optimizers(model, recipe), scaler, {}, {}, "")
-        windows = torch.randint(
-            n_tokens, (recipe.gradient_accumulation_steps, recipe.batch_size, recipe.block_size + 1)
-        )
-        calls[name] = partial(_step, train.wrap_loss(model, recipe, rt), windows, states[name], recipe, rt)
-        facts |= dict(n_layer=recipe.n_layer, micro_batches=len(windows), compiled=train.compiles(recipe, rt))
-        facts["shape"] = [recipe.batch_size, recipe.n_head, recipe.block_size, recipe.head_size]
-
-    cells = race(calls, cfg.repeats, rt.device)
-    for name, cell in cells.items():
-        if cell != OUT_OF_MEMORY:
-            cell["tokens_per_s"] = round(1e3 * windows[..., 1:].numel() / cell["ms"])
-            cell["state_mb"] = _state_mb(states[name])
-    return {"what": "training step", **facts, "cells": cells}
+    size = {"parameters": sum(p.numel() for p in model.parameters()), "tokens": windows[..., 1:].numel()}
+    return step, {**size, "npos": npos, "path": path, "compiled": train.compiles(cfg, rt)}
 
 
-def _step(loss_of: Any, windows: Tensor, state: RunState, recipe: train.TrainConfig, rt: Runtime) -> None:
-    batches = ((rt.to_device(batch[:, :-1]), rt.to_device(batch[:, 1:])) for batch in windows)
-    train.train_step(loss_of, batches, state, recipe, rt)
+def step_row(cfg: BenchConfig, rt: Runtime) -> Row:
+    with_rope, _ = training_step("rope", cfg.npos, rt)
+    with_cope, about = training_step("cope", cfg.npos, rt)
+    cells = race({"rope": with_rope, "cope": with_cope}, wall_ms, cfg.repeats, rt)
+    for cell in cells.values():
+        if "ms" in cell:
+            cell["tokens_per_s"] = round(1e3 * about["tokens"] / cell["ms"])
+    return {"what": "training step", **about, "cells": cells}
 
 
-def _state_mb(state: RunState) -> float:
-    """The weights and the optimizers' moments, which lie beneath a step's peak."""
-    moments = [x for optimizer in state.optimizers for own in optimizer.state.values() for x in own.values()]
-    return sum(x.nbytes for x in [*state.model.parameters(), *moments] if torch.is_tensor(x)) / 1e6
-
-
-def measure_rows(cfg: BenchConfig, rt: Runtime) -> Iterator[Row]:
+def rows(cfg: BenchConfig, rt: Runtime) -> Iterator[Row]:
+    if cfg.heads:
+        yield from op_rows("real", 0, cfg, rt)
     for T in cfg.lengths:
         for regime in cfg.regimes:
             yield from op_rows(regime, T, cfg, rt)
-    for name, row_at in ("grouped", grouped_row), ("reach", reach_row), ("shut_row", shut_row):
-        if name in cfg.extras and cfg.lengths:
-            yield row_at(max(cfg.lengths), cfg, rt)
+    if "correction" in cfg.extras:
+        yield correction_row(max(cfg.lengths, default=4096), cfg, rt)
     if "decoding" in cfg.extras:
         yield decoding_row(cfg, rt)
-    if "loss" in cfg.extras:
-        yield loss_row(cfg, rt)
     if cfg.step:  # last, since train.py changes global settings
-        yield training_row(cfg, rt)
+        yield step_row(cfg, rt)
 
 
-def show(row: Row) -> None:
-    facts = [f"{key} {value}" for key, value in row.items() if key not in ("what", "cells", "near_share")]
-    if "near_share" in row:
-        facts.append(f"band share {row['near_share']:.0%}")
-    print(f"\n{row['what']}: {', '.join(facts)}")
-    first = next((name for name, cell in row["cells"].items() if cell != OUT_OF_MEMORY), "")
+def describe(row: Row) -> str:
+    """A heading, and a line for each method, with its time as a multiple of the first one's."""
+    about = [f"{key} {value}" for key, value in row.items() if key not in ("what", "cells")]
+    lines = [f"{row['what']}: {', '.join(about)}"]
+    first = next((name for name, cell in row["cells"].items() if "ms" in cell), "")
     for name, cell in row["cells"].items():
-        text = cell
-        if cell != OUT_OF_MEMORY:
-            spread = f"({cell['min_ms']:.2f} to {cell['max_ms']:.2f})"
-            ratio = cell["ms"] / row["cells"][first]["ms"]
-            text = f"{cell['ms']:10.2f} ms {spread:22}{ratio:6.2f} x {first}{cell['peak_mb']:8.0f} MB"
-            if "tokens_per_s" in cell:
-                text += f"{cell['tokens_per_s']:10,} tokens/s"
-        print(f"  {name:16}{text}", flush=True)
+        text = cell.get("error")
+        if "ms" in cell:
+            spread, ratio = f"({cell['min_ms']:.3f} to {cell['max_ms']:.3f})", cell["ms"] / row["cells"][first]["ms"]
+            text = f"{cell['ms']:9.3f} ms {spread:23}{ratio:6.2f} x {first:6}{cell['peak_mb']:7.0f} MB"
+        if "tokens_per_s" in cell:
+            text += f"{cell['tokens_per_s']:10,} tokens/s"
+        lines.append(f"  {name:15}{text}")
+    return "\n".join(lines)
 
 
 def main(argv: list[str]) -> dict[str, Any]:
     cfg = configure(BenchConfig, argv)
-    require(not dispatch.interpreting(), "the interpreter's times mean nothing; unset TRITON_INTERPRET")
     rt = Runtime(cfg)
-    facts = logs.environment(rt.device) | {"dtype": str(rt.dtype)}
-    print(", ".join(f"{key} {value}" for key, value in facts.items()))
+    machine = environment(rt.device) | {"dtype": str(rt.dtype)}
+    print(", ".join(f"{key} {value}" for key, value in machine.items()))
     print("Times are medians, with their range. Shapes are [B, H, T, D]. Memory is the peak above the inputs.")
-    if rt.cuda:
-        print("The op's times are the GPU's alone. Those of whole models include the host's.")
-    if "trained" in cfg.regimes and not Path(cfg.out_dir, "ckpt.pt").exists():
-        print(f"No trained regime: {cfg.out_dir} holds no run. Train one, or pass --out_dir.")
-        cfg.regimes = [regime for regime in cfg.regimes if regime != "trained"]
-
-    result: dict[str, Any] = {"environment": facts, "settings": asdict(cfg), "rows": []}
-    limited = rt.device.type == "cpu" and sys.platform == "linux"
-    with memory_limit(cfg.memory_gb) if limited else contextlib.nullcontext():
-        for row in measure_rows(cfg, rt):
-            show(row)
+    result: dict[str, Any] = {"environment": machine, "settings": asdict(cfg), "rows": []}
+    with if_compiling_fails(), if_out_of_memory("out of memory. Lower tokens, lengths or context"):
+        for row in rows(cfg, rt):
+            print(f"\n{describe(row)}", flush=True)
             result["rows"].append(row)
-    if cfg.json:
-        Path(cfg.json).write_text(json.dumps(result, indent=1) + "\n")
+            if cfg.json:
+                Path(cfg.json).write_text(json.dumps(result, indent=1) + "\n")
     return result
 
 

@@ -1,350 +1,247 @@
-"""Try everything on this machine's GPU, offline and within eight minutes, and give a verdict.
+"""Check the kernels, a short training run and the speed on this machine's GPU, offline and within eight minutes.
 
-gpu-check.json is rewritten after every row, and the most valuable rows come first. Without a GPU the same code
-rehearses at tiny sizes, with the kernels in Triton's interpreter.
+Each stage has a process of its own, so a crash or a hang costs only that stage. Compiling takes most of the time, so
+everything is first compiled side by side. Then the timings run one at a time, from the compilers' caches.
 """
 
-import gc
+import contextlib
+import io
 import json
+import multiprocessing
 import os
-import signal
-import socket
-import subprocess
-import sys
-import sysconfig
 import tempfile
+import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+import torch._inductor.config
 
-from nanocope import bench, sample, train
-from nanocope.analysis import measure, probe, stages
-from nanocope.analysis.stages import Row, Stage, row
+from nanocope import bench, cope, train
+from nanocope.bench import BenchConfig, Row
+from nanocope.cli import checks
 from nanocope.cli.errors import extra, require, run
-from nanocope.configurator import configure
-from nanocope.cope import cope_attention
-from nanocope.kernels import dispatch, self_check, tuning
-from nanocope.kernels.clock import device_seconds, wall_seconds
+from nanocope.configurator import PathText, configure
+from nanocope.kernels import dispatch, gate, scratch_heads, self_check
 from nanocope.kernels.self_check import Variant
-from nanocope.model import GPT, KVCache
-from nanocope.training import logs
-from nanocope.training.runtime import DeviceOptions, Runtime, find_device
+from nanocope.kernels.tiles import Tiles, candidates
+from nanocope.training.logs import environment
+from nanocope.training.runtime import DeviceOptions, Runtime
 
-ROOT = Path(__file__).resolve().parent
-NVIDIA_DRIVER = Path("/dev/nvidiactl")
-REHEARSAL = "*** REHEARSAL ON A CPU: NO GPU RAN ANYTHING, AND THE TIMES MEAN NOTHING ***"
-EVERY_ARGUMENT = dict(gate_keys=True, grouped=True, z_extra=True, needs_dz=True, first_key=True, reach=True)
-LOSS_GAP = 0.01  # allowed between Triton and the eager path at any step. At our low learning rate, rounding gives 0.001
+REHEARSAL = "REHEARSAL ON A CPU: NO GPU RAN ANYTHING, AND THE TIMES MEAN NOTHING"
+LOSS_GAP = 0.01  # allowed between Triton and the eager path, at any step
+
+Stage = Callable[[Runtime], Iterator[Row]]
 
 
 @dataclass(kw_only=True)
 class CheckConfig:
-    """python gpu_check.py [--device=cuda:N]"""
+    """python gpu_check.py [--key=value ...]"""
 
-    device: str = "auto"  # cuda:N for another card, or cpu to rehearse
+    device: str = "cuda"  # cuda:N for another card, or cpu to rehearse in Triton's interpreter
+    heads: PathText = ""  # also time real heads, as bench.py does
+    seconds: int = 470  # stop whatever still runs after so long
+    json: PathText = "gpu-check.json"  # rewritten after every row
 
-
-# The stages. Each runs in a process of its own, and yields rows.
-
-
-def check_kernels(rt: Runtime, head_size: int, npos: int, every_argument: bool) -> Iterator[Row]:
-    variant = Variant(rt.device, rt.dtype, head_size, npos, **(EVERY_ARGUMENT if every_argument else {}))
-    errors = self_check.errors(variant)
-    problem = self_check.judge(variant, errors)
-    name = f"{rt.dtype}, D {head_size}, npos {npos}".removeprefix("torch.")
-    if every_argument:
-        name += ", all options"
-    summary = problem or f"within {max(errors.values()):.1e} of float64"
-    yield row(name, summary, "FAILED" if problem else "ok", errors=errors)
+    def __post_init__(self) -> None:
+        require(self.json, "json must name a file")
+        checks.output_file(self, "json")
+        checks.at_least(self, 1, "seconds")
+        if self.heads:  # refused now, not after minutes of compiling
+            scratch_heads.read(self.heads, 1, 1)
 
 
-def check_tiles(rt: Runtime, head_size: int, number: int) -> Iterator[Row]:
-    """The tuner will check them again. Here they compile side by side."""
+# The stages. Each yields rows, which have a status and a text.
+
+
+def check_kernels(rt: Runtime, variant: Variant, option: Tiles | None = None, edited: bool = False) -> Iterator[Row]:
+    """The errors against float64, with the default tiles or with one of the tuner's other options."""
+    from triton.runtime.errors import OutOfResources
+
     from nanocope.kernels import triton_launch
 
-    tiles = triton_launch.candidates(head_size, rt.dtype)[number]
-    problem = self_check.fault(Variant(rt.device, rt.dtype, head_size, 16), tiles)
-    status = "ok" if not problem else "skipped" if "OutOfResources" in problem else "FAILED"
-    yield row(f"D {head_size}, tiles {tuple(tiles)}", problem or "agree with float64", status, minor=True)
-
-
-def time_op(rt: Runtime, cases: list[tuple[int, int, int]]) -> Iterator[Row]:
-    """For each head size, npos and length: SDPA as the limit, the tuning, and the op on both kinds of gates."""
-    limits: dict[tuple[int, int], float | None] = {}
-    tuned = set()
-    for D, npos, T in cases:
-        sizes: dict[str, Any] = {} if rt.cuda else dict(n_head=1, tokens=T)
-        inputs_for = partial(bench.op_inputs, T=T, cfg=bench.BenchConfig(head_size=D, npos=npos, **sizes), rt=rt)
-        if (D, T) not in limits:
-            limit = _sdpa_row(inputs_for("typical"), rt)
-            limits[D, T] = limit["best_ms"]
-            yield limit
-        if (D, npos) not in tuned:
-            tuned.add((D, npos))
-            yield _tuning_row(Variant(rt.device, rt.dtype, D, npos))
-        for regime in "sparse", "typical":
-            yield _op_row(regime, inputs_for(regime), limits[D, T], rt)
-
-
-def _passes(method: bench.Method, inputs: list[torch.Tensor]) -> dict[str, Callable[[], object]]:
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    out = method(*leaves)
-    backward = partial(torch.autograd.grad, out, leaves, torch.randn_like(out), retain_graph=True, allow_unused=True)
-    return {"forward": partial(method, *inputs), "backward": backward}
-
-
-def _device_ms(passes: dict[str, Callable[[], object]], rt: Runtime) -> dict[str, float]:
-    cells = measure.race(passes, 5 if rt.cuda else 1, rt.device, device_seconds)
-    require(measure.OUT_OF_MEMORY not in cells.values(), "out of memory; is something else using this GPU?")
-    return {name: cell["ms"] for name, cell in cells.items()}
-
-
-def _sdpa_row(inputs: list[torch.Tensor], rt: Runtime) -> Row:
-    times, parts = {}, []
-    for name, backend in ("cuDNN", SDPBackend.CUDNN_ATTENTION), ("FlashAttention-2", SDPBackend.FLASH_ATTENTION):
-        try:
-            with sdpa_kernel(backend):
-                times[name] = ms = _device_ms(_passes(bench.sdpa, inputs), rt)
-            parts.append(f"{name} {ms['forward']:.3f} + {ms['backward']:.3f} ms")
-        except RuntimeError:  # not every card and build has both
-            parts.append(f"{name} cannot run")
-    _, _, T, D = shape = inputs[0].shape
-    best = min((sum(ms.values()) for ms in times.values()), default=None)
-    return row(
-        f"SDPA, D {D}, T {T}", "; ".join(parts), "ok" if times else "skipped", shape=shape, ms=times, best_ms=best
-    )
-
-
-def _tuning_row(sizes: Variant) -> Row:
-    if sizes.device.type == "cuda":
-        trials = tuning.tune(sizes, tuning.SCRATCH, tuning.TIME_LIMIT)
-    else:
-        trials = tuning.tune(sizes, (1, 1, 16), time_limit=1)
-    name, winner = f"tuning, D {sizes.head_size}, npos {sizes.npos}", tuning.fastest(trials)
-    figures = {str(tiles): outcome for tiles, outcome in trials.items()}
-    if winner is None:
-        return row(name, "no tiles work", "FAILED", trials=figures)
-    summary = f"{tuple(winner)} of {len(trials)}: {trials[winner]:.3f} ms"
-    if isinstance(default := next(iter(trials.values())), float):
-        summary += f", the default {default:.3f}"
-    return row(name, summary, trials=figures)
-
-
-def _op_row(regime: str, inputs: list[torch.Tensor], limit: float | None, rt: Runtime) -> Row:
-    from nanocope.kernels import triton_launch
-
-    q, k, _, table = inputs
-    passes = _passes(partial(cope_attention, impl="triton"), inputs)
-    ms = _device_ms(passes, rt)
-    spent = {name: measure.kernel_ms(call, 5 if rt.cuda else 1, rt.device) for name, call in passes.items()}
-    parts = []
-    for name, kernels in spent.items():
-        ours = {kernel: took for kernel, took in kernels.items() if hasattr(triton_launch, kernel)}
-        split = [f"{kernel.removesuffix('_kernel')} {took:.3f}" for kernel, took in ours.items()]
-        split.append(f"outside {sum(kernels.values()) - sum(ours.values()):.3f}" if kernels else "no profile")
-        parts.append(f"{ms[name]:.3f} ({', '.join(split)})")
-    summary = " + ".join(parts) + " ms" + (f" = {sum(ms.values()) / limit:.2f} x SDPA" if limit else "")
-    figures: Row = dict(shape=q.shape, band_share=probe.band_share(q, k, len(table)), ms=ms, kernel_ms=spent)
-    return row(f"{regime}, D {q.size(3)}, npos {len(table)}, T {q.size(2)}", summary, **figures)
-
-
-def compare_training(rt: Runtime, name: str, scratch: str, flags: list[str], ranks: int) -> Iterator[Row]:
-    """train.py through Triton, compiled where it would be, and then in one process through the eager path."""
-    size = "--n_layer=2 --n_head=2 --n_embd=128 --block_size=512 --batch_size=2 --max_iters=40"
-    if not rt.cuda:
-        size = "--n_layer=1 --n_head=1 --n_embd=16 --block_size=16 --batch_size=1 --max_iters=3"
-    recipe = "--npos=16 --gradient_accumulation_steps=2 --learning_rate=5e-4 --warmup_iters=5 --log_interval=1"
-    common = [*size.split(), *recipe.split(), "--eval_iters=1", f"--dataset={scratch}", *flags]
-    common.append(f"--device={rt.device}")
-    folders = {attn: Path(scratch, name, attn) for attn in ("triton", "eager")}
-    run_training([*common, "--attn=triton", f"--out_dir={folders['triton']}"], ranks)
-    run_training([*common, "--attn=eager", f"--out_dir={folders['eager']}", "--compile=False"], 1)
-
-    losses = {}
-    for attn, folder in folders.items():
-        lines = [json.loads(line) for line in (folder / "log.jsonl").read_text().splitlines()]
-        losses[attn] = [line["loss"] for line in lines if "loss" in line]
-    first, *_, last = losses["triton"]
-    gap = max(abs(a - b) for a, b in zip(losses["triton"], losses["eager"], strict=True))
-    learnt = last < first - 1 or not rt.cuda  # a rehearsal is too short
-    summary = f"loss {first:.3f} to {last:.3f}, eager to {losses['eager'][-1]:.3f}; at most {gap:.1e} apart"
-    yield row(name, summary, "ok" if learnt and gap <= LOSS_GAP else "FAILED", losses=losses)
-
-
-def run_training(argv: list[str], ranks: int) -> None:
-    """Ranks start as under torchrun. It would put them out of this stage's process group, and so of its deadline."""
-    if ranks == 1:
-        return train.main(argv)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]), WORLD_SIZE=str(ranks))
-    environments = [os.environ | meeting | dict(RANK=str(rank), LOCAL_RANK=str(rank)) for rank in range(ranks)]
-    processes = [subprocess.Popen([sys.executable, ROOT / "train.py", *argv], env=env) for env in environments]
-    while not all(process.poll() == 0 for process in processes):
-        if any(process.poll() for process in processes):
-            sys.exit(1)  # the others may wait for it for ever
-        time.sleep(0.1)
-
-
-def time_step(rt: Runtime) -> Iterator[Row]:
-    """CoPE and RoPE one after the other, so that each has the card's memory to itself."""
-    speeds = {}
-    for method, name in ("cope", "CoPE"), ("sdpa+rope", "RoPE"):
-        found = bench.training_row(bench.BenchConfig(methods=[method], npos=16, repeats=3 if rt.cuda else 1), rt)
-        name, cell = f"{'124M' if rt.cuda else 'small'} step, {name}", found["cells"][method]
-        if cell == measure.OUT_OF_MEMORY:
-            yield row(name, "the recipe's batch_size does not fit this card", "skipped")
-            return
-        speeds[method] = cell["tokens_per_s"]
-        summary = f"{cell['tokens_per_s']:,} tokens/s, {(cell['state_mb'] + cell['peak_mb']) / 1e3:.1f} GB"
-        summary += ", compiled" if found["compiled"] else ", not compiled"
-        summary += (
-            f", {found['path']}" if method == "cope" else f"; CoPE has {speeds['cope'] / speeds[method]:.2f} of it"
-        )
-        fell_back = rt.cuda and found.get("path") == "eager"
-        yield row(name, summary, "FAILED" if fell_back else "ok", step=found)
-        gc.collect()
-
-
-@torch.no_grad()
-def check_sampling(rt: Runtime, out_dir: str) -> Iterator[Row]:
-    """A trained model's logits, token by token through Triton, against one call of the equations. Then its speed."""
-    if not Path(out_dir, "ckpt.pt").exists():
-        yield row("sampling", "the training left no model", "skipped")
+    source = gate.translate((lambda logits: torch.sigmoid(2 * logits) ** 2) if edited else cope.gate)
+    if option:
+        call, _ = self_check.inputs(variant, source)
+        triton_launch.tuned[triton_launch.kind_of(call.to(variant.dtype), rt.device)] = option
+    try:
+        errors = self_check.errors("triton", variant, source)
+    except OutOfResources as error:
+        yield {"status": "skipped" if option else "FAILED", "text": str(error)}
         return
-    model, _ = sample.load(out_dir, rt.device, attn="triton")
-    exact, _ = sample.load(out_dir, rt.device, attn="reference")
-    baseline = GPT(replace(model.config, pos="rope", attn="auto", length_correction=False)).to(rt.device).eval()
-    length, new_tokens = (450, 100) if rt.cuda else (15, 2)  # both pass the training length
-    ids = torch.tensor([list(Path(os.__file__).read_bytes()[: length + new_tokens])], device=rt.device)
-    prompt, cache = ids[:, :length], KVCache()
-    with rt.autocast():
-        logits = torch.cat([model(part, cache=cache)[0] for part in (prompt, *ids[:, length:].split(1, 1))], 1)
-        speeds = []
-        for sampler in model, baseline:  # the timed lengths are new to the baseline, in case it plans for each
-            sampler.generate(prompt[:, :8], 2)
-            speeds.append(new_tokens / wall_seconds(partial(sampler.generate, prompt, new_tokens), 1, rt.device))
-    expected, _ = exact(ids)
-    error = float((logits - expected).norm() / expected.norm())
-    summary = f"logits within {error:.1e}; {speeds[0]:.0f} tokens/s, RoPE {speeds[1]:.0f}"
-    status = "ok" if error <= self_check.TOLERANCE[rt.dtype] else "FAILED"
-    yield row("sampling", summary, status, error=error, tokens_per_s=speeds)
+    passed = all(error <= self_check.tolerance(variant) for error in errors.values())
+    text = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+    yield {"status": "ok" if passed else "FAILED", "text": text, "errors": errors}
 
 
-def run_stage(function: Callable[..., Iterator[Row]], device: str, dtype: Any, arguments: tuple) -> None:
-    stages.send(function(Runtime(DeviceOptions(device=device, dtype=dtype)), *arguments))
-
-
-# The plan
-
-
-def plan(device: torch.device, scratch: Path) -> list[tuple[int, list[Stage]]]:
-    """Waves of stages that run side by side, each with the second by which it must end. A timing is alone in one."""
-    from nanocope.kernels import triton_launch
-
-    gpu = device.type == "cuda"
-    half = "bfloat16" if gpu else "float16"  # the interpreter has no bfloat16
-
-    def stage(name: str, function: Callable, dtype: str, *arguments: object, **env: str) -> Stage:
-        code = (
-            f"from nanocope import gpu_check as g; g.run_stage(g.{function.__name__}, *{str(device), dtype, arguments})"
-        )
-        # Tiles go into a cache of their own, so that the tuner is tried too.
-        usual = dict(TRITON_INTERPRET=str(int(not gpu)), NANOCOPE_TUNE="1", XDG_CACHE_HOME=str(scratch))
-        return Stage(name, code, usual | env)
-
-    def training(name: str, *flags: str, ranks: int = 1, **env: str) -> Stage:
-        return stage(name, compare_training, "auto", name, str(scratch), list(flags), ranks, **env)
-
-    cases = [(half, 16, 16, True)]  # dtype, head size, npos, and whether with every argument
-    candidates = [(16, 0)]  # head size, and which of the launcher's
-    timed = [(16, 16, 16)]  # head size, npos and length
-    if gpu:
-        cases = [(half, 64, 16, False), (half, 128, 64, False), (half, 64, 64, True)]
-        cases += [("float16", 64, 16, False), ("float16", 24, 300, True), ("float32", 64, 64, False)]
-        candidates = [(D, n) for D in (64, 128) for n in range(len(triton_launch.candidates(D, torch.bfloat16)))]
-        timed = [(64, 16, 1024), (64, 64, 1024), (128, 16, 1024), (128, 64, 1024), (64, 16, 4096)]
-    checks = [stage(f"the kernels in {case[0]}", check_kernels, *case) for case in cases]
-    checks += [stage(f"candidate tiles for D {D}", check_tiles, half, D, number) for D, number in candidates]
-    others = [
-        training("training with recompute", "--recompute"),
-        training("training in float16", "--dtype=float16", NANOCOPE_TUNE="0"),  # it has not the card to itself
-    ]
-    if not gpu or torch.cuda.device_count() > 1:
-        others.append(training(f"training on two {'NCCL' if gpu else 'gloo'} ranks", ranks=2))
-    return [
-        (100, checks),
-        (180, [stage("timing the op", time_op, half, timed)]),
-        (260, [training("training")]),
-        (410, [stage("timing the step", time_step, "auto", TRITON_INTERPRET="0")]),
-        (435, [stage("sampling", check_sampling, half, str(scratch / "training/triton"))]),
-        (465, others),
-    ]
-
-
-def write_data(folder: Path) -> None:
-    """Bytes of the standard library, which every machine has."""
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    ids = np.frombuffer(b"".join(path.read_bytes() for path in files), np.uint8).astype("<u2")
-    ids[:-100_000].tofile(folder / "train.bin")
-    ids[-100_000:].tofile(folder / "val.bin")
+def check_training(rt: Runtime, folder: Path) -> Iterator[Row]:
+    """train.py through Triton, compiled where it would be, and then through the eager path."""
+    ids = np.frombuffer(Path(os.__file__).read_bytes(), np.uint8).astype("<u2")  # a text that every machine has
+    ids[:-4000].tofile(folder / "train.bin")
+    ids[-4000:].tofile(folder / "val.bin")
     tokenizer = {"name": "byte", "vocab_size": 257, "eot": 256}
     (folder / "meta.json").write_text(json.dumps({"version": 1, "dtype": "uint16", "tokenizer": tokenizer}))
 
+    size = "--n_layer=2 --n_head=2 --n_embd=128 --block_size=512 --batch_size=4 --max_iters=40"
+    if not rt.cuda:
+        size = "--n_layer=1 --n_head=1 --n_embd=16 --block_size=16 --batch_size=1 --max_iters=2"
+    flags = [*size.split(), "--npos=16", "--gradient_accumulation_steps=1", "--warmup_iters=2", "--eval_iters=1"]
+    flags += ["--learning_rate=5e-4", f"--dataset={folder}", f"--device={rt.device}"]
+    losses = {}
+    for attn, compiled in ("triton", "auto"), ("eager", "False"):
+        with contextlib.redirect_stdout(io.StringIO()):
+            train.main([*flags, f"--attn={attn}", f"--compile={compiled}", f"--out_dir={folder / attn}"])
+        lines = map(json.loads, (folder / attn / "log.jsonl").read_text().splitlines())
+        losses[attn] = [line["loss"] for line in lines if "loss" in line]
 
-def choose_device(name: str) -> torch.device:
-    """Unasked, only a machine without a GPU rehearses. One whose GPU cannot be used must not seem to pass."""
-    rehearse = "`python gpu_check.py --device=cpu` rehearses"
-    device = find_device(name)
-    if device.type == "cuda":
-        problem = dispatch.obstacle(device, torch.bfloat16, 64)
-        require(not problem, f"{problem}, so {logs.hardware(device)} will train on the eager path. {rehearse}")
-        return device
-    require(
-        name != "auto" or not NVIDIA_DRIVER.exists(),
-        f"this machine has an NVIDIA driver, but torch {torch.__version__} sees no GPU.\n"
-        f"Look at nvidia-smi and CUDA_VISIBLE_DEVICES, or install a build of torch for CUDA. {rehearse}",
-    )
-    extra("triton")
-    return torch.device("cpu")
+    first, *_, last = losses["triton"]
+    gap = max(abs(ours - theirs) for ours, theirs in zip(losses["triton"], losses["eager"], strict=True))
+    learnt = last < first - 1 or not rt.cuda  # a rehearsal is too short
+    text = f"loss {first:.3f} to {last:.3f}, at most {gap:.1e} from the eager path's"
+    yield {"status": "ok" if learnt and gap <= LOSS_GAP else "FAILED", "text": text, "losses": losses}
+
+
+def compile_step(rt: Runtime, pos: str) -> Iterator[Row]:
+    step, _ = bench.training_step(pos, 16, rt)
+    step()
+    yield {"status": "ok", "text": "it made a step"}
+
+
+def measure(rt: Runtime, configs: list[BenchConfig]) -> Iterator[Row]:
+    os.environ["NANOCOPE_TUNE"] = "1"  # now that nothing else uses the card
+    for cfg in configs:
+        for row in bench.rows(cfg, rt):
+            status = "ok" if row["path"] == ("triton" if rt.cuda else "eager") else "FAILED"
+            yield {"status": status if "ms" in row["cells"]["cope"] else "skipped", "text": bench.describe(row), **row}
+
+
+def plan(rt: Runtime, heads: str, folder: Path) -> list[tuple[float, dict[str, Stage]]]:
+    """Waves of stages that run side by side, each with the share of the time by which it must end."""
+    plain = Variant(rt.device, torch.bfloat16, head_size=64, npos=16)
+    op = BenchConfig(npos=16, heads=heads, regimes=["sparse", "typical"], step=False, repeats=3)
+    step = BenchConfig(npos=16, lengths=[], extras=[], repeats=3)
+    first: dict[str, Stage] = {"training": partial(check_training, folder=folder)}  # the slowest come first
+
+    if not rt.cuda:  # a little of each kind. The interpreter has no bfloat16
+        first["errors"] = partial(check_kernels, variant=Variant(rt.device, torch.float16, 16, 16, backward=False))
+        small = replace(op, lengths=[128], tokens=128, context=128, repeats=1, step=True)
+        return [(0.5, first), (1.0, {"speed": partial(measure, configs=[small])})]
+
+    for pos in "cope", "rope":
+        first[f"compiling the step with {pos}"] = partial(compile_step, pos=pos)
+    variants = {
+        "float32": plain._replace(dtype=torch.float32, npos=64),
+        "float16": plain._replace(dtype=torch.float16),
+        "npos 300": plain._replace(npos=300),
+        "every option": plain._replace(npos=64, k_gate=True, q_pos=True, first_key=True, reach=True),
+        "length correction": plain._replace(backward=False, power=True),
+        "decoding": plain._replace(backward=False, decoding=True, power=True),
+    }
+    first |= {f"errors, {name}": partial(check_kernels, variant=variant) for name, variant in variants.items()}
+    first["errors, an edited gate"] = partial(check_kernels, variant=plain, edited=True)
+
+    # The sizes that are timed. Checking each with every option of the tuner's also compiles all that it will try.
+    ops = [op, replace(op, npos=64, extras=[]), replace(op, head_size=128, lengths=[1024], heads="", extras=[])]
+    arch = extra("triton").runtime.driver.active.get_current_target().arch
+    for cfg in ops:
+        name = f"errors, bfloat16, head size {cfg.head_size}, npos {cfg.npos}"
+        check = partial(check_kernels, variant=plain._replace(head_size=cfg.head_size, npos=cfg.npos))
+        _, *others = candidates(arch, plain.dtype, cfg.head_size)
+        first |= {name: check} | {f"{name}, tiles {tuple(option)}": partial(check, option=option) for option in others}
+    return [
+        (0.55, first),
+        (0.75, {"the op": partial(measure, configs=ops)}),
+        (1.0, {"the step": partial(measure, configs=[step])}),
+    ]
+
+
+# Running them
+
+
+def work(stage: Stage, device: str, pipe: Connection) -> None:
+    """In the stage's own process. None says that it has ended."""
+    torch._inductor.config.autotune_local_cache = False  # or torch.compile would keep what it chose on a shared card
+    try:
+        for row in stage(Runtime(DeviceOptions(device=device))):
+            pipe.send(row)
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        pipe.send({"status": "FAILED", "text": cause, "traceback": traceback.format_exc()})
+    pipe.send(None)
+
+
+def run_stage(stage: Stage, device: str, deadline: float) -> Iterator[Row]:
+    """Its rows as they come, and one more if it crashes or has not ended when time.monotonic() is `deadline`."""
+    if time.monotonic() < deadline:
+        ours, theirs = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("spawn").Process(target=work, args=(stage, device, theirs))
+        process.start()
+        theirs.close()
+        try:
+            while ours.poll(max(0, deadline - time.monotonic())):
+                if (row := ours.recv()) is None:
+                    return process.join(5)
+                yield row
+        except EOFError:
+            process.join(5)
+            yield {"status": "FAILED", "text": f"its process ended with code {process.exitcode}"}
+            return
+        finally:
+            process.kill()
+            process.join(5)
+    yield {"status": "NO TIME", "text": "it did not end in time"}
+
+
+def line(row: Row) -> str:
+    return f"{row['status']:8}{row['stage']}: {row['text']}"
 
 
 def main(argv: list[str]) -> None:
-    started, device = time.monotonic(), choose_device(configure(CheckConfig, argv).device)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the stages are stopped too
-    gpu, facts = device.type == "cuda", logs.environment(device)
-    heading = ", ".join(f"{key} {value}" for key, value in facts.items() if key != "threads")
-    if gpu:
-        heading += f", CUDA {torch.version.cuda}, {torch.cuda.device_count()} GPUs"
-    else:
-        heading = f"{REHEARSAL}\n{heading}"
+    started, cfg = time.monotonic(), configure(CheckConfig, argv)
+    rt = Runtime(DeviceOptions(device=cfg.device))
+    os.environ.update(TRITON_INTERPRET=str(int(not rt.cuda)), NANOCOPE_TUNE="0", OMP_NUM_THREADS="1")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))  # torch.compile would move it
+    obstacle = dispatch.obstacle(Variant(rt.device, torch.bfloat16, head_size=64, npos=16))
+    require(not obstacle, f"{obstacle}, so there are no kernels to check. Training takes the eager path")
+
+    facts = environment(rt.device) | {"cuda": torch.version.cuda}
+    heading = ("" if rt.cuda else f"{REHEARSAL}\n") + ", ".join(f"{key} {value}" for key, value in facts.items())
     print(heading, flush=True)
+    report: dict[str, Any] = {"verdict": "unfinished", "gpu": rt.cuda, "environment": facts, "rows": []}
+    lock = threading.Lock()
 
-    report = stages.Report(Path("gpu-check.json").resolve(), {"gpu": gpu, "environment": facts})
-    at_once = max(1, min(8, torch.get_num_threads() // 2))  # each compiles, and takes some of the card's memory
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        write_data(scratch)
-        for seconds, wave in plan(device, scratch):
-            with closing(stages.run_side_by_side(wave, at_once, started + seconds, ROOT, scratch)) as rows:
-                for found in rows:
-                    report.add(found)
-    if gpu and torch.cuda.device_count() == 1:
-        report.add(row("training on two NCCL ranks", "there is one GPU", "skipped"))
+    def save() -> None:
+        draft = Path(f"{cfg.json}.tmp")
+        draft.write_text(json.dumps(report, indent=1) + "\n")
+        draft.replace(cfg.json)
 
-    verdict = report.verdict()
-    outcome = verdict if gpu else f"REHEARSAL {verdict}"
-    report.save(outcome)
-    print(f"\nFor a bug report (times are forward + backward):\n\n```\n{heading}\n{report.table()}")
-    print(f"{outcome}, in {time.monotonic() - started:.0f} s\n```" + ("" if gpu else f"\n{REHEARSAL}"))
-    require(verdict != "FAILED", "a row failed; gpu-check.json has its figures or its output")
+    def follow(deadline: float, name: str, stage: Stage) -> None:
+        for row in run_stage(stage, str(rt.device), deadline):
+            with lock:
+                report["rows"].append({"stage": name, "second": round(time.monotonic() - started), **row})
+                save()
+                print(f"{time.monotonic() - started:4.0f} s  {row['status']:8}{name}", flush=True)
+
+    save()
+    at_once = max(1, min(os.cpu_count() or 1, int(rt.memory / 4e9)))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(at_once) as pool:
+        for share, stages in plan(rt, cfg.heads, Path(folder)):
+            list(pool.map(partial(follow, started + share * cfg.seconds), stages, stages.values()))
+
+    statuses = {row["status"] for row in report["rows"]}
+    verdict = "FAILED" if "FAILED" in statuses else "INCOMPLETE" if "NO TIME" in statuses else "PASSED"
+    report["verdict"] = verdict if rt.cuda else f"REHEARSAL {verdict}"
+    save()
+    print("", heading, *map(line, report["rows"]), report["verdict"], sep="\n")
+    require(verdict != "FAILED", f"a row failed; {cfg.json} has its figures or its traceback")
     require(verdict != "INCOMPLETE", "time ran out. Run it again: what has been compiled is kept, so it gets further")
 
 

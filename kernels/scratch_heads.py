@@ -1,7 +1,12 @@
-"""Random q, k and v with gates of a known kind, for timing: the gates decide how much of the work needs counts."""
+"""q, k and v for timing, random or real. Their gates decide how much of the work needs counts."""
 
+from zipfile import BadZipFile
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from nanocope.cli.errors import UserError, require
 
 REGIMES = ["sparse", "typical", "shut"]
 KEY_LEVEL = 4.0  # of the keys' first channel, through which a query shifts all its gate logits
@@ -34,3 +39,18 @@ def draw(regime: str, shape: tuple[int, int, int, int], device: torch.device) ->
 def shift_gates(q: Tensor, logit: Tensor | float) -> None:
     """Give queries (..., D) this mean gate logit, against keys whose first channel is about KEY_LEVEL."""
     q[..., 0] = logit * q.size(-1) ** 0.5 / KEY_LEVEL
+
+
+def read(path: str, tokens: int, H: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A batch of about so many tokens from a file's q and k (heads, T, D). v is random, as it changes no cost."""
+    try:
+        with np.load(path) as file:
+            q, k = (torch.from_numpy(file[name].astype(np.float32)) for name in "qk")
+    except (ValueError, KeyError, TypeError, EOFError, BadZipFile) as error:
+        raise UserError(f"heads={path} is no .npz file of q and k; experiments/save_heads.py writes one") from error
+    fits = q.shape == k.shape and q.ndim == 3 and q.numel() > 0
+    require(fits, f"heads={path} must hold q and k of one shape (heads, T, D), not {list(q.shape)} and {list(k.shape)}")
+    heads, T, D = q.shape
+    B, generator = max(1, tokens // T), torch.Generator().manual_seed(0)
+    chosen = torch.randperm(max(B * H, heads), generator=generator)[: B * H].view(B, H) % heads  # each in its turn
+    return q[chosen], k[chosen], torch.randn(B, H, T, D, generator=generator)

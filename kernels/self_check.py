@@ -62,6 +62,10 @@ def _brief(failure: Exception) -> str:
     return f"{type(failure).__name__}: {' '.join(str(failure).split())[-300:]}"
 
 
+def tolerance(variant: Variant) -> float:
+    return max(TOLERANCE.get(variant.dtype, 0), 1e-3 if variant.npos > 64 else 1e-4)  # long sums round more
+
+
 def check(backend: str, variant: Variant, gate: str) -> str:
     """What is wrong with this back end, if anything."""
     try:
@@ -71,7 +75,7 @@ def check(backend: str, variant: Variant, gate: str) -> str:
         raise
     except Exception as failure:  # the compiler's errors share no narrower class
         return f"{backend} attention failed with {_brief(failure)}"
-    allowed = max(TOLERANCE.get(variant.dtype, 0), 1e-3 if variant.npos > 64 else 1e-4)  # long sums round more
+    allowed = tolerance(variant)
     wrong = [f"{error:.1e} in {name}" for name, error in found.items() if not error <= allowed]  # a NaN too
     return f"{backend} attention is wrong on this device, by {', '.join(wrong)}" if wrong else ""
 
