@@ -243,7 +243,7 @@ def step_row(cfg: BenchConfig, rt: Runtime) -> Row:
 
 def rows(cfg: BenchConfig, rt: Runtime) -> Iterator[Row]:
     if cfg.heads:
-        yield from op_rows("real", 0, cfg, rt)
+        yield from op_rows("real", 0, cfg, rt)  # the file decides the length
     for T in cfg.lengths:
         for regime in cfg.regimes:
             yield from op_rows(regime, T, cfg, rt)

@@ -211,6 +211,7 @@ def main(argv: list[str]) -> None:
     os.environ.setdefault("TRITON_CACHE_DIR", str(Path.home() / ".triton/cache"))  # torch.compile would move it
     obstacle = dispatch.obstacle(Variant(rt.device, torch.bfloat16, head_size=64, npos=16))
     require(not obstacle, f"{obstacle}, so there are no kernels to check. Training takes the eager path")
+    require(rt.gpu is None or rt.gpu.can_compile, "Triton needs a C compiler and Python's headers; install them")
 
     facts = environment(rt.device) | {"cuda": torch.version.cuda}
     heading = ("" if rt.cuda else f"{REHEARSAL}\n") + ", ".join(f"{key} {value}" for key, value in facts.items())

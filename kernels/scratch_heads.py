@@ -8,7 +8,6 @@ from torch import Tensor
 
 from nanocope.cli.errors import UserError, require
 
-REGIMES = ["sparse", "typical", "shut"]
 KEY_LEVEL = 4.0  # of the keys' first channel, through which a query shifts all its gate logits
 
 
@@ -32,7 +31,7 @@ def draw(regime: str, shape: tuple[int, int, int, int], device: torch.device) ->
         shift_gates(q, -6.0)
         k[..., 0] = KEY_LEVEL
     elif regime != "typical":
-        raise ValueError(f"regime must be one of {', '.join(REGIMES)}, not {regime!r}")
+        raise ValueError(f"regime must be sparse, typical or shut, not {regime!r}")
     return q, k, v
 
 

@@ -1,7 +1,11 @@
-"""gpu_check.py: what survives a stage that crashes or hangs, and the verdict."""
+"""gpu_check.py: what its stages accept, what survives one that crashes or hangs, and the verdict."""
 
 import json
+import multiprocessing
+import os
+import pickle
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,100 +14,124 @@ import torch
 from support import ROOT, python
 
 from nanocope import gpu_check
-from nanocope.analysis.stages import Stage
 from nanocope.cli.errors import UserError
+from nanocope.kernels.self_check import Variant
+from nanocope.kernels.tiles import candidates
 
-SEND = "from nanocope.analysis.stages import row, send; "
+pytest.importorskip("triton")
+
+GPU = SimpleNamespace(cuda=True, device=torch.device("cuda:0"))
+
+
+def passes(rt):
+    yield {"status": "ok", "text": "fine"}
+
+
+def raises(rt):
+    yield from passes(rt)
+    raise RuntimeError("illegal access")
+
+
+def crashes(rt, path):
+    yield from passes(rt)
+    while "crashes" not in path.read_text():  # its row is on disk while it still runs
+        time.sleep(0.01)
+    os._exit(7)
+
+
+def hangs(rt):
+    yield from passes(rt)
+    time.sleep(100)
 
 
 @pytest.fixture
-def check(monkeypatch, tmp_path):
-    """Rehearse with these waves of stages, each as (seconds, code, ...), and return the file."""
-    pytest.importorskip("triton")
+def rehearse(monkeypatch, tmp_path):
+    """With these waves of stages, forked so that they need no time to import."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(gpu_check.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(
+        gpu_check.multiprocessing, "get_context", partial(lambda get, _: get("fork"), multiprocessing.get_context)
+    )
 
-    def check(*waves):
-        plan = [(seconds, [Stage("stage", SEND + code, {}) for code in codes]) for seconds, *codes in waves]
-        monkeypatch.setattr(gpu_check, "plan", lambda *_: plan)
-        gpu_check.main(["--device=cpu"])
+    def rehearse(*waves):
+        monkeypatch.setattr(gpu_check, "plan", lambda *_: waves)
+        gpu_check.main(["--device=cpu", "--seconds=100"])
 
-    return check
+    return rehearse
 
 
 def saved():
     report = json.loads(Path("gpu-check.json").read_text())
-    return report["verdict"], [(row["name"], row["status"]) for row in report["rows"]]
+    return report["verdict"], [(row["stage"], row["status"]) for row in report["rows"]]
 
 
-def test_a_row_is_on_disk_while_its_stage_still_runs(check, tmp_path, capsys):
-    waits = (
-        f"\nimport pathlib, time\nwhile 'first' not in pathlib.Path({str(tmp_path)!r}, 'gpu-check.json').read_text():"
-    )
-    code = f"print('half a line', end=''); send([row('first', 'one')]){waits} time.sleep(0.01)"
-    check((120, code + "\nsend([row('second', 'two', minor=True)])"))
-    assert saved() == ("REHEARSAL PASSED", [("first", "ok"), ("second", "ok")])
-    output = capsys.readouterr().out
-    table = output.split("```")[1]
-    assert "first" in table and "second" not in table
-    assert gpu_check.REHEARSAL in table and output.startswith(gpu_check.REHEARSAL)
-
-
-def test_a_crash_keeps_the_rows_before_and_after_it(check):
-    crash = "import os; send([row('before', '')]); print('illegal access'); os.kill(os.getpid(), 9)"
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_crash_keeps_the_rows_before_and_after_it(rehearse, tmp_path, capsys):
+    crash = partial(crashes, path=tmp_path / "gpu-check.json")
     with pytest.raises(UserError, match="a row failed"):
-        check((120, crash), (120, "send([row('after', '')])"))
-    assert saved() == ("REHEARSAL FAILED", [("before", "ok"), ("stage", "FAILED"), ("after", "ok")])
-    assert "illegal access" in Path("gpu-check.json").read_text()
+        rehearse((1, {"crashes": crash}), (1, {"raises": raises}), (1, {"after": passes}))
+    rows = [("crashes", "ok"), ("crashes", "FAILED"), ("raises", "ok"), ("raises", "FAILED"), ("after", "ok")]
+    assert saved() == ("REHEARSAL FAILED", rows)
+    output = capsys.readouterr().out
+    assert "code 7" in output and "illegal access" in output and output.count(gpu_check.REHEARSAL) == 2
 
 
-def test_a_hang_is_stopped_with_its_children(check, monkeypatch, tmp_path):
-    import fcntl
-
-    held = tmp_path / "held"  # locked for as long as the stage or its child lives
-    hang = f"import fcntl, os, time; f = open({str(tmp_path / 'lock')!r}, 'w'); fcntl.flock(f, fcntl.LOCK_EX)"
-    hang += f"; os.fork(); open({str(held)!r}, 'w'); time.sleep(100)"
-    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 1000 * held.exists(), sleep=time.sleep)
-    monkeypatch.setattr(gpu_check.stages, "time", clock)
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_hang_is_stopped_and_later_waves_still_run(rehearse):
     with pytest.raises(UserError, match="time ran out"):
-        check((120, hang), (500, "send([row('late', '')])"))
-    assert saved() == ("REHEARSAL INCOMPLETE", 2 * [("stage", "NO TIME")])
-    with open(tmp_path / "lock") as lock:
-        for _ in range(1000):
-            time.sleep(0.01)
-            try:
-                return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                pass
-    pytest.fail("the stage's child lives on")
+        rehearse((0.01, {"hangs": hangs}), (0.01, {"late": passes}), (1, {"after": passes}))
+    verdict, rows = saved()
+    assert verdict == "REHEARSAL INCOMPLETE" and not multiprocessing.active_children()
+    assert rows[-3:] == [("hangs", "NO TIME"), ("late", "NO TIME"), ("after", "ok")]
 
 
-@pytest.mark.parametrize("count, message", [(1, "driver cannot run this torch"), (0, "sees no GPU")])
-def test_a_gpu_that_torch_cannot_use_stops_it(monkeypatch, count, message):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(gpu_check, "NVIDIA_DRIVER", ROOT)
-    with pytest.raises(UserError, match=message):
+def test_without_a_gpu_it_does_not_rehearse_unasked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserError, match="--device=cpu"):
         gpu_check.main([])
 
 
-@pytest.mark.parametrize(
-    "triton, status", [([5.5, 4.01, 3], "ok"), ([5.5, 4.1, 3], "FAILED"), ([5.5, 5.4, 5.3], "FAILED")]
-)
-def test_a_training_must_learn_and_stay_with_the_eager_path(monkeypatch, tmp_path, triton, status):
-    def train(argv, ranks):
-        losses = triton if "--attn=triton" in argv or triton[-1] > 5 else [5.5, 4, 3]
-        folder = next(Path(flag.partition("=")[2]) for flag in argv if flag.startswith("--out_dir"))
-        folder.mkdir(parents=True)
-        (folder / "log.jsonl").write_text("".join(json.dumps({"loss": loss}) + "\n" for loss in losses))
+def test_on_a_gpu_all_that_is_timed_is_checked_first_and_timed_alone(monkeypatch, tmp_path):
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: SimpleNamespace(arch=90)))
+    monkeypatch.setattr("triton.runtime.driver", driver)
+    (_, first), (_, op), (_, step) = pickle.loads(pickle.dumps(gpu_check.plan(GPU, "", tmp_path)))
+    assert len(op) == len(step) == 1 and gpu_check.measure not in [stage.func for stage in first.values()]
+    checked = [(stage.keywords.get("variant"), stage.keywords.get("option")) for stage in first.values()]
+    for cfg in op["the op"].keywords["configs"]:
+        for option in None, *candidates(90, torch.bfloat16, cfg.head_size)[1:]:
+            assert (Variant(GPU.device, torch.bfloat16, cfg.head_size, cfg.npos), option) in checked
 
-    monkeypatch.setattr(gpu_check, "run_training", train)
-    (row,) = gpu_check.compare_training(SimpleNamespace(cuda=True, device="cuda:0"), "run", tmp_path, [], 1)
+
+@pytest.mark.parametrize("error, status", [(0.01, "ok"), (0.03, "FAILED"), (float("nan"), "FAILED")])
+def test_every_error_must_be_within_the_tolerance(monkeypatch, error, status):
+    monkeypatch.setattr(gpu_check.self_check, "errors", lambda *_: {"out": 0.001, "dq": error})
+    (row,) = gpu_check.check_kernels(GPU, Variant(GPU.device, torch.bfloat16, 64, 16))
     assert row["status"] == status
 
 
+@pytest.mark.parametrize(
+    "triton, eager, status", [([5, 3.001], [5, 3], "ok"), ([5, 3.1], [5, 3], "FAILED"), ([5, 4.9], [5, 4.9], "FAILED")]
+)
+def test_a_training_must_learn_and_stay_with_the_eager_path(monkeypatch, tmp_path, triton, eager, status):
+    def train(argv):
+        attn, losses = ("triton", triton) if "--attn=triton" in argv else ("eager", eager)
+        (tmp_path / attn).mkdir()
+        (tmp_path / attn / "log.jsonl").write_text("".join(json.dumps({"loss": loss}) + "\n" for loss in losses))
+
+    monkeypatch.setattr(gpu_check.train, "main", train)
+    (row,) = gpu_check.check_training(GPU, tmp_path)
+    assert row["status"] == status
+
+
+def test_a_timing_that_fell_back_to_the_eager_path_fails(monkeypatch):
+    rows = [{"what": "forward", "path": path, "cells": {"cope": {"ms": 1}}} for path in ("triton", "eager")]
+    monkeypatch.setenv("NANOCOPE_TUNE", "0")  # so that it is put back
+    monkeypatch.setattr(gpu_check, "bench", SimpleNamespace(rows=lambda *_: rows, describe=str))
+    assert [row["status"] for row in gpu_check.measure(GPU, [None])] == ["ok", "FAILED"]
+
+
 @pytest.mark.heavy
-def test_the_whole_rehearsal(launcher, tmp_path):
+def test_the_whole_rehearsal(tmp_path):
     assert "REHEARSAL PASSED" in python(ROOT / "gpu_check.py", "--device=cpu", cwd=tmp_path)
     rows = json.loads((tmp_path / "gpu-check.json").read_text())["rows"]
-    assert {"sampling", "training on two gloo ranks", "small step, RoPE"} < {row["name"] for row in rows}
+    assert {row["stage"] for row in rows} == {"training", "errors", "speed"} and rows[-1]["what"] == "training step"
