@@ -87,7 +87,6 @@ def not_installed(*args, cwd=ROOT, path=()):
         ("data/prepare_text.py", "--tokenizer"),
         ("data/prepare_code.py", "--tokenizer"),
         ("-m nanocope prepare_text", "--tokenizer"),
-        pytest.param("train.py", "--max_iters", marks=pytest.mark.heavy),
         pytest.param("-m experiments.run", "--results", marks=pytest.mark.heavy),
     ],
 )

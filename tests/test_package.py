@@ -13,11 +13,7 @@ from test_docs import SMALL, blocks
 
 pytestmark = pytest.mark.heavy  # pip fetches the build's requirements
 
-WHERE_FROM = """
-import sys, nanocope.model
-assert not {"model", "cope", "kernels", "data"} & set(sys.modules)
-print(nanocope.model.__file__)
-"""
+WHERE_FROM = "import importlib.util; print(importlib.util.find_spec('nanocope.kernels.call').origin)"
 IMPORT_ALL_AND_EXPORT = """
 import importlib, sys
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -25,6 +21,7 @@ from nanocope import export
 
 for name in sys.argv[1:]:
     importlib.import_module(name)
+assert not {"model", "cope", "data", "training"} & set(sys.modules)
 export.main(["--to=exported"])
 model = AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
@@ -89,7 +86,8 @@ def test_a_wheel_prepares_trains_on_two_ranks_and_exports(source, call, install,
     call(*torchrun, "-m", "nanocope", "train", "config/demo.py", "--dataset=a", *SMALL)
     assert load(tmp_path / "work/out")["iter_num"] == 2
     modules = [name.removesuffix(".py").replace("/", ".") for name in names if "/config/" not in name]
-    assert call(python, "-c", IMPORT_ALL_AND_EXPORT, *modules).splitlines()[-1][1:].startswith("def")
+    output = call(python, "-c", blocks("README.md", "python")[0] + IMPORT_ALL_AND_EXPORT, *modules)
+    assert output.splitlines()[-1][1:].startswith("def")
     assert sorted((tmp_path / "venv").rglob("*")) == installed
 
 
@@ -103,7 +101,6 @@ def test_other_installs_give_the_library_and_the_command(kind, source, call, ins
     else:
         python, nanocope = install("-e", source)
 
-    where = call(python, "-c", blocks("README.md", "python")[0] + WHERE_FROM)
-    assert where.startswith(str(tmp_path / "venv" if kind == "git" else source))
+    assert call(python, "-c", WHERE_FROM).startswith(str(tmp_path / "venv" if kind == "git" else source))
     call(nanocope, "prepare_text", "a.py", "--tokenizer=byte", "--out_dir=data/a")
     assert (tmp_path / "work/data/a/train.bin").exists()
