@@ -13,6 +13,8 @@ from nanocope.kernels import edits, ops, self_check
 from nanocope.kernels.call import Call
 from nanocope.kernels.self_check import Variant
 
+UNCHECKED = ("cpu", "meta")  # the devices on which the tests hold the eager path
+
 
 class Choice(NamedTuple):
     name: str  # of the back end
@@ -59,7 +61,7 @@ def choose(impl: str, cope: str, variant: Variant) -> Choice:
     if variant.power and variant.backward:
         return Choice("reference", "only the equations differentiate the length correction")
 
-    if variant.device.type in ("cpu", "meta"):  # Triton's interpreter is for tests, so auto never takes it
+    if variant.device.type in UNCHECKED:  # Triton's interpreter is for tests, so auto never takes it
         return Choice("triton", "as asked") if impl == "triton" else Choice("eager", "as there is no GPU")
     if impl != "eager" and not no_triton:
         if not (fault := _fault("triton", variant, gate)):

@@ -12,6 +12,9 @@ class Tiles(NamedTuple):
     far: int  # tokens per step in the far region, at most `block`
     stages: int = 3  # of the loops' pipelines; with two, a step waits for the loads that the last has only just begun
     warps: int = 4
+    forward_registers: int | None = (
+        None  # at most, for each thread; with 168, three programs can share a multiprocessor
+    )
 
 
 def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tiles]:
@@ -23,8 +26,14 @@ def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tile
     if isinstance(arch, str):  # AMD has 64 KB of shared memory
         return [Tiles(64, 32 if head_size <= 64 else 16, 16, 32, stages=2)]
     if head_size > 64:
-        if arch in (80, 90, 100):
-            return [Tiles(64, 32, 16, 32), Tiles(128, 32, 32, 32, warps=8)]
-        return [Tiles(64, 16, 16, 16)]  # consumer cards have 99 KB
-    wide, narrow = Tiles(64, 64, 32, 64), Tiles(64, 32, 32, 32)
-    return [wide, narrow, Tiles(128, 32, 32, 64, warps=8)] if arch == 90 else [narrow, Tiles(64, 32, 32, 64)]
+        short, tall = Tiles(64, 32, 16, 32), Tiles(128, 32, 16, 32, warps=8)
+        consumer = [Tiles(64, 16, 16, 16)]  # for 99 KB of shared memory
+        return {80: [tall, short], 90: [short, tall._replace(band=32)], 100: [short]}.get(arch, consumer)
+    if arch == 90:
+        return [
+            Tiles(64, 64, 32, 64, forward_registers=168),  # the fewest instructions
+            Tiles(64, 32, 32, 64, forward_registers=168),  # less shared memory, so more programs at once
+            Tiles(64, 32, 32, 32, forward_registers=128),
+            Tiles(128, 32, 32, 64, warps=8),  # half the atomics, but a wider band
+        ]
+    return [Tiles(64, 32, 32, 32), Tiles(64, 32, 16, 32), Tiles(64, 32, 32, 64)]

@@ -36,15 +36,18 @@ def tune(variant: Variant, gate: str) -> None:
     times = {}
     for number, option in enumerate(options):
         triton_launch.tuned[kind] = option
-        if not self_check.check("triton", variant, gate):  # some do not fit the card
-            with contextlib.suppress(torch.OutOfMemoryError), self_check.stop_on_a_crash("triton", variant.device):
+        if self_check.check("triton", variant, gate):  # some do not fit the card
+            continue
+        try:
+            with self_check.stop_on_a_crash("triton", variant.device):
                 times[number] = milliseconds(variant, gate)
+        except torch.OutOfMemoryError:  # the next process will try again
+            return
     fastest = min(times, key=times.__getitem__, default=0)
     triton_launch.tuned[kind] = options[fastest]
-    if times:
-        with contextlib.suppress(OSError):  # a read-only cache costs only time
-            folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(str(fastest))
+    with contextlib.suppress(OSError):  # a read-only cache costs only time
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_text(str(fastest))
 
 
 def milliseconds(variant: Variant, gate: str) -> float:

@@ -21,17 +21,16 @@ def device():
 @pytest.fixture
 def launcher(monkeypatch):
     """The module kernels.triton_launch. If it is interpreted, the interpreter rounds as a GPU does."""
-    tl = pytest.importorskip("triton.language")
+    triton = pytest.importorskip("triton")
+    import triton.language as tl
     from triton.runtime import interpreter
 
     from nanocope.kernels import triton_launch
 
     if not triton_launch.INTERPRETED:
         return triton_launch
-    try:
-        triton_launch.check_interpreter(torch.float32)
-    except ValueError as error:
-        pytest.skip(str(error))
+    if triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
+        pytest.skip("Triton 3.6's interpreter cannot run loops under NumPy 2.4")
     builder, cast = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.cast_impl
 
     def widen(x):  # NumPy has no bfloat16, so the interpreter holds its bits as integers

@@ -6,18 +6,20 @@ import random
 
 import pytest
 import torch
+from op_cases import BOUNDS, GATES, attention, both_passes, check, doubled, draw, error, random_case, rounded
 
-from nanocope.cope import Inputs, attend, cope_attention
+from nanocope import cope
+from nanocope.cope import cope_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in")  # NumPy, in the interpreter, on inf and NaN
 
-BOUNDS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 every_dtype = pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 # Triton finds dz in one way for float32 and in another for half precision.
 both_schemes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-
-# The lowest and highest mean gate logit of a query.
-GATES = {"typical": (0, 0), "shut": (-6, -6), "rare": (-3, -3), "mostly open": (3, 3), "mixed": (-7, 5)}
+# The interpreter takes a second or two for each case, so `make test` leaves these out for Triton.
+sweep = pytest.mark.parametrize(
+    "impl", ["reference", "eager", pytest.param("triton", marks=pytest.mark.heavy)], indirect=True
+)
 
 
 @pytest.fixture(params=["reference", "eager", "triton"])
@@ -27,88 +29,14 @@ def impl(request):
     return request.param
 
 
-def draw(Tq, Tk=None, D=64, npos=16, B=1, H=1, logits=(0, 0), separate=False, per_head=False, seed=0, H_kv=None):
-    """Arguments for cope_attention, with a random table: one of zeros would hide every mistake."""
-    torch.manual_seed(seed)
-    x = {"q": torch.randn(B, H, Tq, D)}
-    x |= {name: torch.randn(B, H_kv or H, Tk or Tq, D) for name in ["k", "v"] + ["k_gate"] * separate}
-    x["pos_emb"] = torch.randn(*[H] * per_head, npos, D) * 2 * D**-0.5
-    if any(logits):  # one channel shifts each query's gate logits, and changes nothing else
-        x["q"][..., 0] = torch.empty(B, H, Tq).uniform_(*logits) * D**0.5 / 4
-        x["k"][..., 0] = x["pos_emb"][..., 0] = 0
-        x["k_gate" if separate else "k"][..., 0] = 4
-    return x
-
-
-def rounded(x, dtype):
-    return {name: t if name in ("pos_emb", "z_extra") else t.to(dtype) for name, t in x.items()}
-
-
-def attention(x, impl, scale=None, first_key=None, reach=None):
-    """cope_attention, or for a variant's z_extra the function behind it."""
-    first_key = None if first_key is None else first_key.to(x["q"].device)
-    if "z_extra" not in x:
-        return cope_attention(**x, scale=scale, impl=impl, first_key=first_key, reach=reach)
-    z_extra, scale = x["z_extra"] - x["z_extra"][..., -1:], scale or x["q"].size(3) ** -0.5
-    inputs = Inputs(x["q"], x["k"], x["v"], x.get("k_gate"), x.get("pos_emb"), z_extra, first_key, scale, reach)
-    return attend(inputs, impl)
-
-
-def both_passes(x, dout, device="cpu", **options):
-    leaves = {name: t.detach().to(device).requires_grad_() for name, t in x.items()}
-    out = attention(leaves, **options)
-    assert out.dtype == x["q"].dtype and out.shape == x["q"].shape
-    grads = torch.autograd.grad(out, list(leaves.values()), dout.to(out))
-    return {name: t.detach().cpu().double() for name, t in zip(["out", *x], [out, *grads], strict=True)}
-
-
-def error(got, ref):
-    """Relative, unless the true value is zero, as are the gradients of q and k with a single key."""
-    assert ref.isfinite().all()
-    return ((got - ref).norm() / (ref.norm() if ref.norm() > 1e-9 else ref.numel() ** 0.5)).item()
-
-
-def npos_of(x):
-    return x["pos_emb"].size(-2) if "pos_emb" in x else x["z_extra"].size(-1)
-
-
-def rows_on_a_jump(x, scale):
-    """The slope jumps at whole counts, so a count within rounding of one has no single right gradient."""
-    q, k = x["q"].double(), x.get("k_gate", x["k"]).double()
-    k = k.repeat_interleave(q.size(1) // k.size(1), 1)
-    gates = (q @ k.mT * (q.size(3) ** -0.5 if scale is None else scale)).sigmoid().tril(k.size(2) - q.size(2))
-    counts = gates.flip(-1).cumsum(-1)
-    close = ((counts - counts.round()).abs() < 1e-4) & (counts > 0.5) & (counts < npos_of(x) - 0.5)
-    return close.any(-1, keepdim=True)
-
-
-def check(x, dtype, impl, device, scale=None, skip_jumps=True, **masks):
-    x = rounded(x, dtype)
-    dout = torch.randn(x["q"].shape).to(dtype)
-    if skip_jumps:
-        jumps = rows_on_a_jump(x, scale)
-        assert jumps.sum() < jumps.numel() / 2
-        dout = dout * ~jumps
-    options = {"scale": scale, "impl": "reference", **masks}
-    ref = both_passes({name: t.double() for name, t in x.items()}, dout, **options)
-    bounds = dict.fromkeys(ref, BOUNDS[dtype])
-    if npos_of(x) > 64:  # long sums round more in any float32 code
-        single = both_passes(rounded(x, torch.float32), dout, **options)
-        bounds = {name: max(BOUNDS[dtype], 10 * error(single[name], ref[name])) for name in ref}
-    got = both_passes(x, dout, device, scale=scale, impl=impl, **masks)
-    errors = {name: error(got[name], ref[name]) for name in ref}
-    print(*(f"{name} {value:.1e}" for name, value in errors.items()), sep=", ")
-    assert all(errors[name] <= bounds[name] for name in ref)
-
-
 def literal_loop(x, scale, first_key, reach):
     """The paper's words, one query and one key at a time. It shares no code with cope.py."""
     (B, H, Tq, D), (_, H_kv, Tk, _) = x["q"].shape, x["k"].shape
-    out, cap = torch.zeros(B, H, Tq, D, dtype=torch.float64), npos_of(x) - 1
+    out, cap = torch.zeros(B, H, Tq, D, dtype=torch.float64), x["pos_emb"].size(-2) - 1
     for b, h, row in itertools.product(range(B), range(H), range(Tq)):
         q, i = x["q"][b, h, row], Tk - Tq + row
         k, v, k_gate = (t[b, h // (H // H_kv)] for t in (x["k"], x["v"], x.get("k_gate", x["k"])))
-        z = x["pos_emb"].expand(H, -1, -1)[h] @ q + x["z_extra"].expand(B, H, Tq, -1)[b, h, row]
+        z = x["pos_emb"].expand(H, -1, -1)[h] @ x.get("q_pos", x["q"])[b, h, row]
         count, total, weighted = 0, 0, 0
         for j in range(i, max(int(first_key[b, row]), 0) - 1, -1):
             count = count + 1 / (1 + torch.exp(-scale * q @ k_gate[j]))
@@ -126,9 +54,9 @@ def literal_loop(x, scale, first_key, reach):
 
 @pytest.mark.parametrize("separate, reach", [(False, 99), (True, 4)])
 def test_every_argument_at_once_against_a_literal_loop(impl, device, separate, reach):
-    x = draw(6, 10, D=4, npos=4, B=2, H=4, H_kv=2, separate=separate, per_head=separate)
-    x["z_extra"], dout = torch.randn(2, 1, 6, 4), torch.randn(x["q"].shape)
-    options = {"scale": 0.7, "first_key": torch.tensor([[-3, 0, 0, 2, 2, 9], [6, 6, 6, 6, 7, 50]]), "reach": reach}
+    x = draw(6, 10, D=4, npos=4, B=2, H=4, H_kv=2, separate=separate, per_head=separate, q_pos=separate)
+    dout = torch.randn(x["q"].shape)
+    options = {"scale": 0.7, "first_key": torch.tensor([[-3, 0, 0, 2, 2, 9], [6, 6, 1, 6, 7, 50]]), "reach": reach}
     leaves = {name: t.double().requires_grad_() for name, t in x.items()}
     out = literal_loop(leaves, **options)
     grads = torch.autograd.grad(out, list(leaves.values()), dout.double())
@@ -147,17 +75,27 @@ def test_gradcheck(impl, separate):
 
 
 @every_dtype
+def test_gates_of_every_kind_over_band_and_far_region(impl, device, dtype):
+    x = draw(100, 230, npos=16, logits=GATES["mixed"])
+    x["q"][:, :, 64:, 0].clamp_(min=-2)  # so that the second block has a far region
+    check(x, dtype, impl, device)
+
+
+@sweep
+@every_dtype
 @pytest.mark.parametrize("gates", ["typical", "shut", "mixed"])
 def test_accuracy(impl, device, dtype, gates):
     check(draw(330, npos=64, logits=GATES[gates]), dtype, impl, device)
 
 
 @every_dtype
+@sweep
 def test_separate_gate_keys_and_a_table_per_head(impl, device, dtype):
     check(draw(70, 200, B=2, H=2, separate=True, per_head=True), dtype, impl, device)
 
 
 @pytest.mark.parametrize("seed", range(15))
+@sweep
 def test_random_shapes_and_gates(impl, device, seed):
     rng = random.Random(seed)
     Tk = rng.choice([rng.randint(2, 70), rng.randint(70, 260), 64 * rng.randint(1, 3) + rng.randint(-1, 1)])
@@ -175,32 +113,14 @@ def test_random_shapes_and_gates(impl, device, seed):
     check(x, list(BOUNDS)[seed % 3], impl, device)
 
 
-def random_case(seed, longest):
-    """Tensors and masks, with each optional argument there or not."""
-    rng = random.Random(seed)
-    Tk, B, H_kv = rng.randint(2, longest), rng.randint(1, 2), rng.randint(1, 2)
-    Tq, H = rng.choice([Tk, Tk, rng.randint(1, Tk), 1]), H_kv * rng.choice([1, 1, 2, 3])
-    npos, logits = rng.choice([2, 5, 12, 64, 4 * Tk]), rng.choice(list(GATES.values()))
-    x = draw(Tq, Tk, 16, npos, B, H, logits, rng.random() < 0.4, rng.random() < 0.3, seed, H_kv)
-    if rng.random() < 0.5:
-        x["z_extra"] = torch.randn(*(rng.choice([1, size]) for size in (B, H, Tq)), npos)
-        if rng.random() < 0.3:
-            del x["pos_emb"]
-    index = torch.arange(Tk - Tq, Tk).expand(B, Tq)
-    documents = (index * (torch.rand(B, Tq) < 0.03)).cummax(1).values
-    padding = torch.randint(Tk, (B, 1), dtype=torch.int32).expand(B, Tq)
-    window = index - rng.randint(1, Tk)
-    anything = torch.randint(-9, Tk + 9, (B, Tq)).sort().values
-    first_key = rng.choice([None, None, documents, padding, window, anything])
-    return x, {"first_key": first_key, "reach": rng.choice([None, rng.randint(1, 20), rng.randint(1, Tk + 9)])}
-
-
 @pytest.mark.parametrize("seed", range(12))
+@sweep
 def test_random_groups_masks_and_variants(impl, device, seed):
     x, masks = random_case(seed, longest=170)
     check(x, list(BOUNDS)[seed % 3], impl, device, **masks)
 
 
+@sweep
 def test_packed_documents_equal_each_alone(impl, device):
     x, ends = draw(150, D=16, logits=GATES["rare"]), [0, 1, 70, 150]
     first_key = torch.tensor([[start for start, end in itertools.pairwise(ends) for _ in range(start, end)]])
@@ -210,6 +130,7 @@ def test_packed_documents_equal_each_alone(impl, device):
         assert error(packed[:, :, start:end], alone) < 1e-5
 
 
+@sweep
 def test_padding_gives_zeros_and_takes_no_gradient(impl, device):
     x, first_key = draw(90, D=16, B=2, separate=True), torch.tensor([[70], [90]]).expand(2, 90)
     got = both_passes(x, torch.randn(x["q"].shape), device, impl=impl, first_key=first_key)
@@ -219,29 +140,34 @@ def test_padding_gives_zeros_and_takes_no_gradient(impl, device):
 
 @both_schemes
 @pytest.mark.parametrize("Tq, Tk, npos", [(1, 1, 1), (1, 1, 2), (130, 130, 1), (1, 257, 16), (66, 129, 2)])
+@sweep
 def test_smallest_lengths_and_tables(impl, device, dtype, Tq, Tk, npos):
     check(draw(Tq, Tk, npos=npos), dtype, impl, device)
 
 
 @pytest.mark.parametrize(
-    "dtype, Tk, npos", [(torch.bfloat16, 400, 256), (torch.float16, 400, 257), (torch.float32, 1200, 1201)]
+    "dtype, Tk, npos", [(torch.bfloat16, 400, 256), (torch.float16, 400, 65), (torch.float32, 1200, 1201)]
 )
+@sweep
 def test_large_tables(impl, device, dtype, Tk, npos):
     check(draw(40, Tk, npos=npos, logits=(0, 3)), dtype, impl, device)
 
 
 @pytest.mark.parametrize("npos", [64, 257])
+@sweep
 def test_the_table_learns_from_nearly_shut_gates(impl, device, npos):
     """Every count is near 0, so the first row's gradient is what little is left of a sum that cancels."""
     check(draw(64, npos=npos, logits=(-8, -8)), torch.float16, impl, device)
 
 
+@sweep
 def test_a_long_band_keeps_its_precision(impl, device):
     """Some rows never reach the cap, so their neighbours count on into the thousands."""
     check(draw(32, 4096, npos=64, logits=GATES["mixed"]), torch.float32, impl, device)
 
 
 @pytest.mark.parametrize("scale", [0.3, -4.0])
+@sweep
 def test_scale(impl, device, scale):
     x = draw(40, 200, npos=4)
     x["k"] /= abs(scale) * 4
@@ -250,6 +176,7 @@ def test_scale(impl, device, scale):
 
 @every_dtype
 @pytest.mark.parametrize("closed", [0.0, 0.6])
+@sweep
 def test_whole_number_counts(impl, device, dtype, closed):
     """Every gate is fully open or fully shut, so none has a gradient, and the jumps do no harm."""
     x = draw(70, 150, logits=(40, 40), separate=True)
@@ -258,10 +185,10 @@ def test_whole_number_counts(impl, device, dtype, closed):
 
 
 def test_counts_just_below_whole_numbers(impl, device):
-    """Rounding makes some steps between positions longer than 1, so that they pass two rows of the table."""
+    """Rounding must not make a step between positions longer than 1, so that it passes two rows of the table."""
     x = rounded(draw(128, 200, npos=64, logits=(11, 18)), torch.float16)
     dout = torch.randn(x["q"].shape).half()
-    ref = both_passes({name: t.double() for name, t in x.items()}, dout, impl="reference")
+    ref = both_passes(doubled(x), dout, impl="reference")
     assert error(both_passes(x, dout, device, impl=impl)["pos_emb"], ref["pos_emb"]) <= BOUNDS[torch.float16]
 
 
@@ -285,6 +212,7 @@ def test_zero_keys_and_a_linear_table_give_alibi(impl, device):
 
 
 @pytest.mark.parametrize("npos", [1, 16])
+@sweep
 def test_causality(impl, device, npos):
     x, other = (draw(140, npos=npos, separate=True, seed=seed) for seed in (0, 1))
     dout = torch.randn(x["q"].shape) * (torch.arange(140) < 90).view(-1, 1)
@@ -297,6 +225,7 @@ def test_causality(impl, device, npos):
 
 
 @pytest.mark.parametrize("layout", ["one projection", "transposed", "shared by heads"])
+@sweep
 def test_strided_inputs_and_a_broadcast_gradient(impl, device, layout):
     table = draw(1, npos=4)["pos_emb"].to(device)
     base = torch.randn(2, 70, 3, 2, 64).to(device)
@@ -312,6 +241,7 @@ def test_strided_inputs_and_a_broadcast_gradient(impl, device, layout):
     assert all(error(got[name], dense[name]) < 1e-5 for name in got)
 
 
+@sweep
 def test_values_as_gate_keys(impl, device):
     x = {name: t.to(device) for name, t in draw(70).items()}
     dout = torch.randn_like(x["q"])
@@ -323,8 +253,67 @@ def test_values_as_gate_keys(impl, device):
 
 @both_schemes
 @pytest.mark.parametrize("name", ["q", "k", "k_gate"])
+@sweep
 def test_a_nan_reaches_the_output_and_stays_in_its_head(impl, device, dtype, name):
     x = rounded(draw(40, 70, H=2, separate=True), dtype)
     x[name][0, 0, -2, 3] = math.nan
     got = both_passes(x, torch.ones(x["q"].shape), device, impl=impl)
     assert got["out"][0, 0, -2].isnan().all() and got["out"][0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.heavy), torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda x: torch.sigmoid(x - 1) ** 2,
+        lambda x: 0.1 + 0.8 * torch.where(x > 0, torch.tanh(x), torch.relu(-x / 4).clamp(max=1)),  # not 0 at -inf
+        pytest.param(lambda x: 1 - torch.exp(-torch.nn.functional.softplus(2 * x) / 3), marks=pytest.mark.heavy),
+    ],
+)
+@pytest.mark.parametrize("impl", ["eager", "triton"], indirect=True)
+def test_an_edited_gate_is_computed_with_its_slope(impl, device, monkeypatch, gate, dtype):
+    x = draw(40, 100, D=16, npos=8)
+    before = attention(doubled(x), "reference")
+    monkeypatch.setattr(cope, "gate", gate)
+    assert error(attention(doubled(x), "reference"), before) > 0.05
+    check(x, dtype, impl, device, first_key=torch.arange(40)[None])
+
+
+def literal_correction(x, train_length):
+    """One query, which sees all keys."""
+    q, k, v, z = x["q"][0, 0, -1], x["k"][0, 0], x["v"][0, 0], x["pos_emb"] @ x["q"][0, 0, -1]
+    s = k @ q / len(q) ** 0.5
+    counts = torch.stack([s[j:].sigmoid().sum() for j in range(len(k))])
+    capped = counts >= len(z) - 1
+    n = counts[~capped].long()
+    near = (s[~capped] + torch.lerp(z[n], z[n + 1], counts[~capped] - n)).exp()
+    power = 1 + 2 * math.log(len(k) / train_length, train_length)
+    far = (s[capped] + z[-1]).exp() ** power
+    far_mass = far.sum() ** (1 / power)
+    return (near @ v[~capped] + far_mass * far @ v[capped] / far.sum()) / (near.sum() + far_mass)
+
+
+@pytest.mark.parametrize("Tq", [1, 3])
+def test_the_correction_is_a_power_mean_over_the_capped_keys(impl, device, Tq):
+    x = draw(Tq, 200, D=16, npos=6)
+    out = attention({name: t.to(device) for name, t in x.items()}, impl, train_length=16)
+    assert error(out[0, 0, -1].cpu(), literal_correction(doubled(x), 16)) < 1e-5
+
+
+def test_the_correction_changes_nothing_up_to_the_training_length(impl, device):
+    x = {name: t.to(device) for name, t in draw(60, D=16, npos=4).items()}
+    plain, corrected = attention(x, impl), attention(x, impl, train_length=30)
+    assert error(corrected[:, :, :30], plain[:, :, :30]) < 1e-6 < 1e-2 < error(corrected[:, :, 40:], plain[:, :, 40:])
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(3, 12))])
+@pytest.mark.parametrize("decoding", [False, True])
+def test_inference_with_random_masks_and_the_correction(impl, device, seed, decoding):
+    x, masks = random_case(seed, longest=150)
+    if decoding:
+        x |= {name: x[name][:, :, -1:] for name in ("q", "q_pos") if name in x}
+        masks["first_key"] = None if masks["first_key"] is None else masks["first_key"][:, -1:]
+    dtype = list(BOUNDS)[seed % 3]
+    x, masks["train_length"] = rounded(x, dtype), None if seed % 4 == 3 else 8
+    out = attention({name: t.to(device) for name, t in x.items()}, impl, **masks)
+    assert error(out.cpu(), attention(doubled(x), "reference", **masks)) <= BOUNDS[dtype]

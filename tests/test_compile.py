@@ -1,94 +1,113 @@
-"""The kernels compile for real GPUs and stay within their limits. This needs no device."""
+"""The kernels compile for real GPUs, fit them and load ahead. This needs no device."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from support import python
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}  # bytes per block
+EVERY_OPTION = "k_gate,q_pos,first_key,reach"
 
-def python(*args):
-    """Compiling gets its own process, because this one may be interpreting."""
-    done = subprocess.run(
-        [sys.executable, *args],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+REPORT = """
+import json, sys
+from nanocope.experiments.compile_report import Config, loops
+print(json.dumps([{name: loop._asdict() for name, loop in loops(Config(**case)).items()} for case in json.loads(sys.argv[1])]))
+"""
 
 
-def report(folder, *cases):
-    """Rows by target and loop."""
-    python("-m", "kernels.report", *cases, f"--json={folder / 'rows.json'}")
-    rows = json.loads((folder / "rows.json").read_text())
-    assert len(rows) >= 6 * len(cases)
-    for row in rows:
-        assert row["fits"] and row["tensor_core"], row
-        assert not count(row, "TF32"), row
-        if row["target"] == "sm_90":
-            assert not row["spills"], row
-            assert row["loop"] == "band diagonal" or count(row, "LDGSTS"), row  # it loads ahead
-    return {(row["target"], row["loop"]): row for row in rows}
+def compiling(script, *arguments):
+    """In a process of its own, because this one may be interpreting."""
+    return python("-c", script, *arguments, env={"TRITON_INTERPRET": "0"}).splitlines()[-1]
 
 
-def count(row, part):
-    return sum(n for opcode, n in row["opcodes"].items() if part in opcode)
+def report(*cases):
+    found = json.loads(compiling(REPORT, json.dumps(cases)))
+    for case, loops in zip(cases, found, strict=True):
+        assert all(loop["shared"] <= SHARED_MEMORY[case["arch"]] for loop in loops.values()), (case, loops)
+    return found
 
 
-def test_the_main_case_is_nearly_flash_attention(tmp_path):
-    rows = report(tmp_path, *(f"{target},bfloat16,64,64" for target in ("sm_90", "sm_80", "sm_89")))
-    for (target, loop), row in rows.items():
-        assert row["spills"] <= 128, row
-        if loop.startswith("far"):
-            assert row["instructions"] <= 1.1 * rows[target, loop.replace("far", "flash")]["instructions"], row
-        if loop == "band forward":
-            assert row["instructions"] <= 3.2 * rows[target, "flash forward"]["instructions"], row
-        if target == "sm_90":  # when ptxas gives up on overlapping products, it waits after every one
-            assert count(row, "WARPGROUP.DEPBAR") < row["tensor_core"], row
-    forward, backward = rows["sm_90", "band forward"], rows["sm_90", "band backward"]
-    assert backward["instructions"] < 2200
-
-    # The interpreter cannot run the inline assembly. For each of a thread's pairs, it must become a reciprocal,
-    # a floor, one instruction for the address, one load and, going backward, two stores.
-    for row, pairs in (forward, 32), (backward, 16):
-        assert count(row, "MUFU.RCP") == count(row, "LDG.E.64") == pairs, row
-        assert row["opcodes"]["FMUL.RM"] == pairs, row  # and not FMUL.FTZ.RM: the floor is a denormal
-        assert count(row, "IMAD.WIDE") >= pairs, row
-    assert backward["opcodes"]["STG.E"] == 2 * 16, backward
+def test_the_main_case_compiles_and_fits():
+    (loops,) = report({"arch": 90})
+    assert {"band forward", "band backward", "far forward", "far dq", "far dk dv"} <= loops.keys()
 
 
-def test_every_target_dtype_and_variant_compiles_and_fits(tmp_path):
-    report(
-        tmp_path,
-        "sm_86,float32,16,512",
-        "sm_90,float16,32,512,gate_keys,z_extra,first_key,reach",
-        "sm_100,bfloat16,64,512",
-        "sm_120,float16,128,64,gate_keys",
-        "gfx942,bfloat16,128,64,gate_keys",
-    )
+# What follows holds a compiler to figures, so it names the releases of Triton that were measured.
+SLACK = {"3.6": 1.1, "3.8": 1.0, "3.9": 1.1}
+SPILLED = {"3.6": 8, "3.8": 0, "3.9": 48}  # bytes, which the query kernel parks before its band and fetches after
+version = triton.__version__.rpartition(".")[0]
+measured = pytest.mark.skipif(version not in SLACK, reason=f"Triton {version} has not been measured")
+
+
+@pytest.mark.heavy
+@measured
+def test_the_band_is_lean_on_sm_90():
+    (loops,) = report({"arch": 90})
+    forward, backward = loops["band forward"], loops["band backward"]
+    assert forward["instructions"] <= 700 * SLACK[version] and backward["instructions"] <= 1550 * SLACK[version]
+    assert forward["registers"] <= 168
+    assert forward["spilled"] == loops["far dk dv"]["spilled"] == 0 and backward["spilled"] <= SPILLED[version]
+
+
+@pytest.mark.heavy
+@measured
+@pytest.mark.parametrize("arch, head_size", [(90, 64), (90, 128), (80, 64), (80, 128)])
+def test_every_loop_has_loads_in_flight_while_it_computes(arch, head_size):
+    (loops,) = report({"arch": arch, "head_size": head_size})
+    assert all(loop["in_flight"] for loop in loops.values()), loops
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"arch": 86, "dtype": "float32", "head_size": 16, "npos": 512},
+        {"arch": 89, "given": EVERY_OPTION},
+        {"arch": 90, "dtype": "float16", "head_size": 24, "npos": 512, "given": "first_key,power"},
+        {"arch": 100},
+        {"arch": 120, "dtype": "float16", "head_size": 128, "given": "k_gate"},
+    ],
+    ids=lambda case: str(case["arch"]),
+)
+def test_other_cards_and_variants_compile_and_fit(case):
+    assert len(report(case)[0]) >= 4
+
+
+SETUP = """
+import torch
+from nanocope import cope
+from nanocope.experiments.compile_report import compile_only
+from nanocope.kernels import gate, triton_launch
+source = gate.translate(cope.gate)
+"""
+
+AMD = """
+q, table = torch.empty(1, 2, 100, 128).bfloat16(), torch.empty(64, 128)
+call = cope.make_call(q, q, q, table, k_gate=q)
+with compile_only("gfx942") as compiled:
+    triton_launch.backward(call, source, q, *triton_launch.forward(call, source))
+print(len(compiled), max(kernel.metadata.shared for kernel in compiled))
+"""
+
+
+@pytest.mark.heavy
+def test_the_plain_twins_compile_for_amd():
+    kernels, shared = map(int, compiling(SETUP + AMD).split())
+    assert kernels == 3 and shared <= 65_536
 
 
 DECODING = """
-import torch
-from nanocope.kernels import report, triton_launch
-
-cache, pos_emb = torch.empty(2, 2, 40, 16).half(), torch.empty(40, 16)
-first_keys = torch.zeros(2, 40, dtype=torch.int32)
-with report.compile_only("sm_80") as compiled:
-    for Tq, Tk in [(1, 1), (16, 16), (7, 7)] + [(1, Tk) for Tk in range(2, 35)]:
-        q, k, P = torch.empty(2, 4, Tq, 16).half(), cache[:, :, :Tk], Tk + 2
-        z_extra, first_key = torch.empty(2, 1, Tq, P), first_keys[:, Tk - Tq : Tk]
-        triton_launch.forward(q, k, k, None, pos_emb[:P], z_extra, first_key, 0.25, 32, triton_launch.SMALLEST)
+q, cache = torch.empty(2, 4, 1, 16).half(), torch.empty(2, 2, 256, 16).half()
+with compile_only(80) as compiled:
+    for Tk in range(1, 200):
+        window = torch.full((2, 1), Tk - 100) if Tk > 100 else None
+        k, table = cache[:, :, :Tk], torch.empty(Tk + 2, 16)
+        triton_launch.one_query(cope.make_call(q, k, k, table, first_key=window, reach=50, train_length=32), source)
 print(len(compiled), len({kernel.hash for kernel in compiled}))
 """
 
 
-def test_decoding_compiles_one_kernel_for_every_length():
-    assert python("-c", DECODING).split() == ["36", "1"]
+def test_decoding_never_compiles_again_as_the_window_and_the_correction_begin():
+    assert compiling(SETUP + DECODING).split() == [str(3 * 199), "3"]

@@ -1,197 +1,290 @@
-"""The self-check, and what `auto`, `triton` and a training run do when it fails."""
+"""Which back end a call takes: edits, the self-check, the tuner, and what happens when one of them fails."""
 
-import json
-import warnings
+import contextlib
 
 import pytest
 import torch
-from support import log
+from op_cases import attention, doubled, draw, error
 
 from nanocope import cope
 from nanocope.cli.errors import UserError
-from nanocope.kernels import dispatch, eager, self_check, tuning
+from nanocope.kernels import dispatch, eager, gate, self_check
 from nanocope.kernels.self_check import Variant
 from nanocope.model import GPT, GPTConfig
-from nanocope.training.backend import training_variant
+from nanocope.training import backend
 
-pytest_plugins = ["support"]
-
-CPU = torch.device("cpu")
-SMALL = Variant(CPU, torch.float32, 16, 8)
-EVERYTHING = dict(gate_keys=True, grouped=True, z_extra=True, needs_dz=True, first_key=True, reach=True)
+SMALL = Variant(torch.device("cpu"), torch.float32, 16, 8)
+SIGMOID = gate.translate(cope.gate)
+OPTIONS = ["k_gate", "q_pos", "first_key", "reach"]
 
 
 def forget():
     """As a new process would have."""
-    dispatch._checked.clear()
-    for function in self_check.fault, dispatch._warn_once, tuning._choose:
-        function.cache_clear()
+    dispatch._faults.clear()
+    dispatch._warn_once.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    forget()
+    yield
+    forget()
+
+
+# Edits
+
+
+def edit_distances(monkeypatch):
+    original = cope.distances
+
+    def distances(Tq, Tk, device):
+        return original(Tq, Tk, device).where(original(Tq, Tk, device) < 5, -1)
+
+    monkeypatch.setattr(cope, "distances", distances)
+
+
+@pytest.mark.parametrize(
+    "edit, cause",
+    [
+        (edit_distances, "cope.equations or a helper of it has been edited"),
+        (lambda m: m.setattr(cope, "gate", lambda x: 2 * x.sigmoid()), "cope.gate leaves [0, 1]"),
+        (lambda m: m.setattr(cope, "gate", lambda x: x.softmax(-1)), "cope.gate uses softmax"),
+        (lambda m: m.setattr(cope, "gate", lambda x: x.sigmoid() * torch.tensor(0.5)), "a tensor of its own"),
+        (lambda m: m.setattr(cope, "gate", lambda x: torch.add(x.sigmoid() / 2, 1, alpha=0.25)), "other values"),
+    ],
+)
+def test_an_edit_that_the_fast_paths_lack_takes_the_equations_and_says_so_once(monkeypatch, capsys, edit, cause):
+    x = doubled(draw(20, D=8, npos=8))
+    before = attention(x, "auto")
+    edit(monkeypatch)
+    after = attention(x, "auto")
+    assert torch.equal(after, attention(x, "auto")) and torch.equal(after, attention(x, "reference"))
+    assert error(after, before) > 0.01
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line and "slower" in line
+    with pytest.raises(UserError, match="eager attention cannot run.*Use auto or reference"):
+        attention(x, "eager")
+
+
+def test_fingerprints_name_the_part_that_was_edited(monkeypatch):
+    assert cope.fingerprints() == cope.RELEASED
+    monkeypatch.setattr(cope, "gate", lambda x: x.sigmoid() ** 2)
+    assert [part for part, digest in cope.fingerprints().items() if digest != "paper"] == ["gate"]
+    edit_distances(monkeypatch)
+    assert "paper" not in cope.fingerprints().values()
+
+
+def test_the_callers_modes_do_not_reach_the_translation_of_a_gate(monkeypatch):
+    x = draw(20, D=8, npos=8)
+    monkeypatch.setattr(cope, "gate", lambda x: x.sigmoid() ** 3)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        attention(x, "eager")
+    grads = [torch.func.grad(lambda q, i=i: attention(x | {"q": q}, i).sum())(x["q"]) for i in ("eager", "reference")]
+    assert error(*grads) < 1e-5
+
+
+# The self-check
 
 
 @pytest.fixture
-def kernels(launcher, monkeypatch):
-    """The CPU passes for a GPU, whose kernels are the eager path. Returns the list of (pass, tiles) that ran."""
+def gpu(launcher, monkeypatch, tmp_path):
+    """The CPU passes for a GPU, whose kernels are the eager path. Returns the list of the passes that ran."""
     calls = []
-
-    def stand_in(name):
-        def run(*inputs, tiles=None):
-            calls.append((name, tiles))
-            return getattr(eager, name)(*inputs)
-
-        return run
-
-    monkeypatch.setattr(launcher, "forward", stand_in("forward"))
-    monkeypatch.setattr(launcher, "backward", stand_in("backward"))
-    monkeypatch.setattr(dispatch, "obstacle", lambda *_: None)
-    monkeypatch.setattr(dispatch, "interpreting", lambda: False)
-    forget()
-    yield calls
-    forget()
+    for name in "forward", "backward", "one_query":
+        run = getattr(eager, name)
+        monkeypatch.setattr(launcher, name, lambda *inputs, name=name, run=run: (calls.append(name), run(*inputs))[1])
+    monkeypatch.setattr(dispatch, "UNCHECKED", ())
+    monkeypatch.setattr(dispatch, "_obstacle_of", lambda *_: "")
+    monkeypatch.setattr(launcher, "_arch_of", lambda *_: 90)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return calls
 
 
-def spoil(monkeypatch, launcher, index=0, factor=1.02, when=lambda inputs, tiles: True):
-    def spoilt(dout, out, stats, *inputs, tiles=None, backward=launcher.backward):
-        grads = backward(dout, out, stats, *inputs, tiles=tiles)
-        if when(inputs, tiles):
+def choose(impl="auto", variant=SMALL):
+    return dispatch.choose(impl, cope.__name__, variant)
+
+
+def spoil(monkeypatch, module, index=0, factor=1.02, when=lambda call: True):
+    def spoilt(call, *rest, backward=module.backward):
+        grads = backward(call, *rest)
+        if when(call):
             grads[index].mul_(factor)
         return grads
 
-    monkeypatch.setattr(launcher, "backward", spoilt)
+    monkeypatch.setattr(module, "backward", spoilt)
 
 
-def attend(impl="auto", **options):
-    q, k, v = torch.randn(3, 1, 2, 20, 16).requires_grad_()
-    return cope.cope_attention(q, k, v, torch.randn(8, 16), impl=impl, **options)
+def fail_with(failure):
+    def fail(*_, **__):
+        raise failure
+
+    return fail
 
 
-@pytest.mark.parametrize("dtype, flags", [(torch.float32, {}), (torch.bfloat16, EVERYTHING)])
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:.* encountered in")
+@pytest.mark.parametrize(
+    "dtype, flags",
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, dict.fromkeys(OPTIONS, True)),
+        (torch.float16, dict(backward=False, power=True, first_key=True)),
+        (torch.bfloat16, dict(backward=False, power=True, decoding=True)),
+    ],
+)
 def test_the_real_kernels_pass(launcher, device, dtype, flags):
-    forget()
-    assert self_check.fault(Variant(torch.device(device), dtype, 16, 8, **flags)) is None
+    assert self_check.check("triton", Variant(torch.device(device), dtype, 16, 8, **flags), SIGMOID) == ""
 
 
-def test_auto_checks_once_and_draws_no_random_numbers(kernels):
+def test_auto_checks_once_and_draws_no_random_numbers(gpu):
     state = torch.get_rng_state()
-    assert dispatch.choose("auto", SMALL).name == dispatch.choose("auto", SMALL).name == "triton"
-    assert kernels == [("forward", None), ("backward", None)]
-    assert torch.equal(state, torch.get_rng_state())
+    with torch.autocast("cpu"), torch.no_grad():  # which must not reach the check
+        assert choose().name == choose().name == "triton"
+    assert gpu == ["forward", "backward"] and torch.equal(state, torch.get_rng_state())
+
+
+def test_sampling_neither_tunes_nor_checks_the_backward_pass(gpu, monkeypatch):
+    from nanocope.kernels import tuning
+
+    monkeypatch.setattr(tuning, "tune", fail_with(AssertionError()))
+    GPT(GPTConfig(n_layer=1, n_head=1, n_embd=16, npos=8, vocab_size=9)).eval().generate(torch.tensor([[1, 2]]), 3)
+    assert set(gpu) == {"forward", "one_query"}
 
 
 @pytest.mark.parametrize("index, factor", [(0, 1.02), (1, 0.0), (2, float("nan")), (3, 1.02), (4, 1.02), (5, -1)])
-def test_any_wrong_gradient_is_found_and_named(kernels, launcher, monkeypatch, index, factor):
+def test_any_wrong_gradient_is_found_and_named(gpu, launcher, monkeypatch, index, factor):
     spoil(monkeypatch, launcher, index, factor)
-    choice = dispatch.choose("auto", SMALL._replace(**EVERYTHING))
-    assert choice.name == "eager" and choice.fault.endswith(f" in {self_check.RESULTS[index + 1]}")
+    choice = choose(variant=SMALL._replace(k_gate=True, q_pos=True))
+    assert choice.name == "eager" and choice.reason.endswith(f"in {self_check.RESULTS[1 + index]}")
 
 
-def test_a_large_table_is_also_checked_as_a_short_call_cuts_it(kernels, launcher, monkeypatch):
-    spoil(monkeypatch, launcher, 4, 1.1, when=lambda inputs, tiles: len(inputs[4]) <= launcher.RAMP_ROWS)
-    assert "dpos_emb" in dispatch.choose("auto", SMALL._replace(dtype=torch.bfloat16, npos=512)).fault
+@pytest.mark.parametrize("flag", [*OPTIONS, "power"])
+def test_a_kernel_that_ignores_an_argument_is_found(gpu, launcher, monkeypatch, flag):
+    monkeypatch.setattr(launcher, "forward", lambda call, source: eager.forward(call._replace(**{flag: None}), source))
+    assert choose(variant=SMALL._replace(backward=False)).name == "triton"
+    assert choose(variant=SMALL._replace(backward=False, **{flag: True})).name == "eager"
 
 
-@pytest.mark.parametrize("flag, position", [("first_key", 6), ("reach", 8), ("z_extra", 5), ("gate_keys", 3)])
-def test_a_kernel_that_ignores_an_argument_is_found(kernels, launcher, monkeypatch, flag, position):
-    def forward(*inputs, tiles=None):
-        return eager.forward(*inputs[:position], None, *inputs[position + 1 :])
-
-    monkeypatch.setattr(launcher, "forward", forward)
-    assert self_check.fault(SMALL) is None
-    assert self_check.fault(SMALL._replace(**{flag: True}))
+def test_a_large_table_is_checked_as_a_short_call_cuts_it(gpu, launcher, monkeypatch, capsys):
+    spoil(monkeypatch, launcher, when=lambda call: len(call.pos_emb) <= 64)
+    attention({name: t.requires_grad_() for name, t in draw(20, D=16, npos=1024).items()}, "auto")
+    assert "takes the eager path" in capsys.readouterr().err
 
 
-def test_a_kernel_that_pairs_the_wrong_heads_is_found(kernels, launcher, monkeypatch):
-    def forward(q, k, v, *rest, tiles=None):
-        group = q.size(1) // k.size(1)
-        return eager.forward(q, k.repeat(1, group, 1, 1), v.repeat(1, group, 1, 1), *rest)
-
-    monkeypatch.setattr(launcher, "forward", forward)
-    assert self_check.fault(SMALL) is None
-    assert self_check.fault(SMALL._replace(grouped=True))
-
-
-def test_a_call_warns_once_and_falls_back_only_where_the_kernels_fail(kernels, launcher, monkeypatch):
-    spoil(monkeypatch, launcher, when=lambda inputs, _: inputs[8] is not None)
-    with pytest.warns(RuntimeWarning, match="FALLING BACK.*differ"):
-        attend(reach=5)
-    attend()
-    kernels.clear()
-    with warnings.catch_warnings(action="error"):
-        attend(reach=5)
-        assert not kernels
-        attend()
-        assert kernels
-    with pytest.warns(RuntimeWarning, match="AS ASKED.*differ"):
-        attend("triton", reach=5)
-    assert len(kernels) == 2
+def test_a_failed_check_warns_once_and_stops_a_call_that_asked_for_triton(gpu, launcher, monkeypatch, capsys):
+    monkeypatch.setattr(launcher, "forward", fail_with(RuntimeError("out of resource:\n shared memory")))
+    assert choose().name == choose().name == "eager"
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "RuntimeError: out of resource: shared memory" in line
+    with pytest.raises(UserError, match="triton attention cannot run.*Use auto or eager"):
+        choose("triton")
 
 
-def test_a_kernel_that_does_not_compile(kernels, launcher, monkeypatch):
-    monkeypatch.setattr(launcher, "forward", lambda *_, **__: 1 / 0)
-    assert dispatch.choose("auto", SMALL).name == "eager"
-    assert "ZeroDivisionError" in dispatch.choose("auto", SMALL).fault
+def test_a_kernel_that_kills_the_gpu_stops_the_program(gpu, launcher, monkeypatch):
+    def crash(*_):
+        monkeypatch.setattr(torch, "ones", fail_with(RuntimeError("CUDA error")))
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(launcher, "backward", crash)
+    with pytest.raises(UserError, match="crashed the GPU.*illegal memory access.*--attn=eager"):
+        choose()
 
 
-def test_the_callers_modes_do_not_reach_the_check(kernels):
-    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"), torch._subclasses.FakeTensorMode():
-        assert dispatch.choose("auto", SMALL).fault is None
-
-
-def test_nothing_runs_during_a_graph_capture(kernels, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "capturing", lambda _: True)
-        assert dispatch.choose("auto", SMALL).name == "triton" and not kernels
-    assert "matched" in dispatch.choose("auto", SMALL).reason and kernels
+def test_the_eager_path_is_checked_too_on_any_device_but_a_cpu(gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "_obstacle_of", lambda *_: "Triton needs a GPU")
+    assert choose() == ("eager", "Triton needs a GPU")
+    forget()
+    spoil(monkeypatch, eager, index=3, factor=2, when=lambda call: call.q.dtype == torch.float32)
+    assert choose().name == "reference" and "dpos_emb" in choose().reason
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        dict(pos="cope+rope", n_kv_head=1, cope_reach=4, window=16),
-        dict(cope_kind="alibi", cope_gate="separate", window=15, n_kv_head=2),
-        dict(pos="cope+rope", cope_kind="alibi", cope_gate="values", cope_reach=0),
-        dict(cope_kind="sinusoidal", mask_documents=True, length_correction=True),
-        dict(length_correction=True, train_length=8),
+        dict(pos="cope+rope", cope_gate="values", window=4),
+        dict(cope_kind="alibi", cope_reach=3, mask_documents=True, eot=0),
     ],
-    ids=json.dumps,
 )
-def test_training_checks_what_its_layers_will_ask_for(kernels, options):
-    config = GPTConfig(n_layer=2, n_head=2, n_embd=32, block_size=16, npos=8, vocab_size=9, eot=0, **options)
-    ids = torch.randint(9, (2, 16))
-    GPT(config).loss(ids, ids)
-    assert list(dispatch._checked) == [training_variant(config, CPU, torch.float32)]
+def test_training_checks_what_its_layers_will_ask_for(gpu, options):
+    config = GPTConfig(n_layer=1, n_head=2, n_embd=32, npos=8, block_size=16, vocab_size=9, **options)
+    assert backend.attention_backend(config, SMALL.device, SMALL.dtype).name == "triton"
+    GPT(config)(*torch.randint(9, (2, 1, 16)))
+    assert len(dispatch._faults) == 1
 
 
-def test_a_failed_check_is_repeated_at_every_evaluation(kernels, launcher, monkeypatch, fit, capsys):
-    spoil(monkeypatch, launcher)
-    with pytest.warns(RuntimeWarning, match="FALLING BACK"):
-        lines = log(fit(max_iters=4, eval_interval=2))
-    assert lines[0]["run"]["attention"] == "eager"
-    faults = {line["step"]: line["attention_fault"] for line in lines if "attention_fault" in line}
-    assert list(faults) == [0, 2, 4] and "2.0e-02 in dq" in faults[4]
-    assert sum("WARNING" in line and faults[4] in line for line in capsys.readouterr().out.splitlines()) == 3
-
-
-def test_a_failed_check_stops_a_run_that_asked_for_triton(kernels, launcher, monkeypatch, fit, tmp_path):
-    spoil(monkeypatch, launcher)
-    with pytest.raises(UserError, match=r"attn=triton failed its self-check.*in dq\.\nPass --attn=eager"):
-        fit(attn="triton")
-    assert not (tmp_path / "out").exists()
-
-
-def test_deterministic_algorithms_rule_the_kernels_out(launcher, device):
-    variant = SMALL._replace(device=torch.device(device))
+def test_deterministic_algorithms_rule_out_the_kernels_gradients(gpu):
     torch.use_deterministic_algorithms(True)
     try:
-        choice = dispatch.choose("auto", variant)
-        assert choice.name == "eager" and "deterministic" in choice.reason
-        with pytest.raises(ValueError, match="deterministic"):
-            dispatch.choose("triton", variant)
+        assert choose().name == "eager" and "deterministic" in choose().reason
+        assert choose(variant=SMALL._replace(backward=False)).name == "triton"
     finally:
         torch.use_deterministic_algorithms(False)
 
 
-def test_without_triton_the_reason_is_given(monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    choice = dispatch.choose("auto", SMALL._replace(device=torch.device("cuda")))
-    assert choice == dispatch.Choice("eager", "Triton is not installed")
+# The tuner
+
+HALF = SMALL._replace(dtype=torch.float16)
+
+
+@pytest.fixture
+def card(gpu, launcher, monkeypatch):
+    """A card with three candidates, of which a later one is faster. Returns those that were timed."""
+    from nanocope.kernels import tiles, tuning
+
+    options, timed = tiles.candidates(90, torch.float16, 16)[:3], []
+
+    def milliseconds(*_):
+        timed.append(options.index(*launcher.tuned.values()))
+        return 9.0 - timed[-1]
+
+    monkeypatch.setattr(tiles, "candidates", lambda *_: options)
+    monkeypatch.setattr(tuning, "milliseconds", milliseconds)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    monkeypatch.setattr(launcher, "tuned", {})
+    monkeypatch.delenv("NANOCOPE_TUNE")
+    return timed
+
+
+def tuned_in_a_new_process(launcher):
+    from nanocope.kernels import tiles
+
+    forget()
+    launcher.tuned.clear()
+    assert choose(variant=HALF).name == "triton"
+    call = self_check.inputs(HALF, SIGMOID)[0].to(HALF.dtype)
+    in_use = launcher.plan_for(call, SIGMOID).plain[:4]
+    return [option[:4] for option in tiles.candidates()].index(in_use)
+
+
+def test_the_fastest_tiles_are_used_and_kept(card, launcher, monkeypatch):
+    assert tuned_in_a_new_process(launcher) == tuned_in_a_new_process(launcher) == 2 and card == [0, 1, 2]
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "another card")
+    assert tuned_in_a_new_process(launcher) == 2 and card == [0, 1, 2] * 2
+    monkeypatch.setenv("NANOCOPE_TUNE", "0")
+    assert tuned_in_a_new_process(launcher) == 0 and len(card) == 6
+
+
+def test_a_wrong_candidate_cannot_win(card, launcher, monkeypatch):
+    spoil(monkeypatch, launcher, when=lambda call: launcher.plan_for(call, SIGMOID).plain.far == 32)
+    assert tuned_in_a_new_process(launcher) == 1
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_an_unfinished_search_is_not_kept(card, launcher, monkeypatch, tmp_path, failure):
+    from nanocope.kernels import tuning
+
+    timer = tuning.milliseconds
+    monkeypatch.setattr(tuning, "milliseconds", lambda *_: fail_with(failure())() if card else timer())
+    with contextlib.suppress(KeyboardInterrupt):
+        choose(variant=HALF)
+    assert card == [0] and not list(tmp_path.glob("nanocope/*"))
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_time(card, launcher, monkeypatch, tmp_path):
+    tuned_in_a_new_process(launcher)
+    (path,) = tmp_path.glob("nanocope/*")
+    path.write_bytes(b"\xff")
+    assert tuned_in_a_new_process(launcher) == 2 and path.read_text() == "2"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # a file, not a folder
+    assert tuned_in_a_new_process(launcher) == 2
