@@ -212,7 +212,6 @@ def views() -> list[View]:
     for name, pos, way in [*ways, ("none", "none", {})]:
         if name in ("cope", "cope, corrected", "rel, corrected", "alibi", "rope", "rope, YaRN", "none"):
             grid.append(View("needle", name, arm["needle_training", pos], "splits", (200, 10), **way))
-    grid.append(View("needle", "cope, corrected, 50", arm["needle_training", "cope"], "splits", (1000, 50), corrected))
 
     # A reach of 256 changes nothing in training on 256 tokens, so without it that model is the plain one.
     for name, variant, changes in [
