@@ -16,7 +16,7 @@ batch_size = 16
 gradient_accumulation_steps = 2
 
 optimizer = "muon"
-learning_rate = 5e-3
+learning_rate = 2.5e-3
 weight_decay = 0.0
 max_iters = lr_decay_iters = 800
 warmup_iters = 20
