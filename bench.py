@@ -169,7 +169,8 @@ def both_passes(method: Callable[..., Tensor], leaves: list[Tensor], dout: Tenso
     torch.autograd.grad(method(*leaves), leaves, dout, allow_unused=True)
 
 
-def facts(regime: str, q: Tensor, k: Tensor, v: Tensor, table: Tensor, train_length: int | None = None) -> Row:
+def facts(regime: str, inputs: list[Tensor], train_length: int | None = None) -> Row:
+    q, k, v, table = inputs
     path, _ = dispatch.backend_for(cope.make_call(q, k, v, table, train_length=train_length), "auto", cope.__name__)
     return {"regime": regime, "shape": list(k.shape), "npos": len(table), "path": path}
 
@@ -177,15 +178,16 @@ def facts(regime: str, q: Tensor, k: Tensor, v: Tensor, table: Tensor, train_len
 def op_rows(regime: str, T: int, cfg: BenchConfig, rt: Runtime) -> Iterator[Row]:
     inputs, chosen = op_inputs(regime, T, cfg, rt), methods(cfg.methods, rt)
     leaves, dout = [x.detach().requires_grad_() for x in inputs], torch.randn_like(inputs[0])
-    share = round(gate_summary(cope.make_call(*inputs[:4]))[1], 2)
+    q, k, v, table = inputs
+    share = round(gate_summary(cope.make_call(q, k, v, table))[1], 2)
 
     jobs: dict[str, Job] = {name: partial(both_passes, method, leaves, dout) for name, method in chosen.items()}
     cells = race(jobs, device_ms, cfg.repeats, rt)
-    yield {"what": "both passes", **facts(regime, *leaves), "band_share": share, "cells": cells}
+    yield {"what": "both passes", **facts(regime, leaves), "band_share": share, "cells": cells}
 
     jobs = {name: partial(method, *inputs) for name, method in chosen.items()}
     cells = race(jobs, device_ms, cfg.repeats, rt)
-    yield {"what": "forward", **facts(regime, *inputs), "band_share": share, "cells": cells}
+    yield {"what": "forward", **facts(regime, inputs), "band_share": share, "cells": cells}
 
 
 def correction_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
@@ -193,7 +195,7 @@ def correction_row(T: int, cfg: BenchConfig, rt: Runtime) -> Row:
     q, k, v, table = op_inputs("sparse", T, cfg, rt)
     plain, length = partial(cope.cope_attention, q, k, v, table), max(1, T // 16)
     cells = race({"cope": plain, "corrected": partial(plain, train_length=length)}, device_ms, cfg.repeats, rt)
-    return {"what": "length correction", **facts("sparse", q, k, v, table, length), "cells": cells}
+    return {"what": "length correction", **facts("sparse", [q, k, v, table], length), "cells": cells}
 
 
 def decoding_row(cfg: BenchConfig, rt: Runtime) -> Row:
@@ -201,7 +203,7 @@ def decoding_row(cfg: BenchConfig, rt: Runtime) -> Row:
     q, k, v, table = op_inputs("sparse", cfg.context, cfg, rt)
     q = q[:, :, -1:].contiguous()
     jobs: dict[str, Job] = {name: partial(f, q, k, v, table) for name, f in methods(["sdpa", "cope"], rt).items()}
-    return {"what": "decoding", **facts("sparse", q, k, v, table), "cells": race(jobs, wall_ms, cfg.repeats, rt)}
+    return {"what": "decoding", **facts("sparse", [q, k, v, table]), "cells": race(jobs, wall_ms, cfg.repeats, rt)}
 
 
 # The training step
@@ -214,8 +216,9 @@ def training_step(pos: str, npos: int, rt: Runtime) -> tuple[Job, Row]:
         flags += ["--n_layer=4", "--n_head=4", "--n_embd=256", "--batch_size=2", "--gradient_accumulation_steps=1"]
     cfg = configure(train.TrainConfig, [str(Path(__file__).parent / "config/train_gpt2.py"), *flags])
     options = {option.name: getattr(cfg, option.name) for option in fields(ModelOptions)}
+    options["length_correction"] = False
     torch.manual_seed(0)
-    model = GPT(GPTConfig(**options | {"length_correction": False}, vocab_size=50304 if rt.cuda else 256)).to(rt.device)
+    model = GPT(GPTConfig(**options, vocab_size=50304 if rt.cuda else 256)).to(rt.device)
     path = attention_backend(model.config, rt.device, rt.dtype).name
     state = train.RunState(model, train.make_optimizers(model, cfg), rt.scaler())
     wrapped = train.wrap(model, cfg, rt)

@@ -104,7 +104,7 @@ def length_correction(logits: Tensor, capped: Tensor, power: Tensor) -> Tensor:
 def correction_power(
     Tq: int, Tk: int, first_key: Tensor | None, train_length: int | None, device: torch.device
 ) -> Tensor | None:
-    """(B or 1, Tq): 1 for a query that sees up to L = train_length keys, and 3 for one that sees L². None if all are 1."""
+    """(B or 1, Tq): 1 for a query that sees up to L = train_length keys, and 3 if it sees L². None if all are 1."""
     if train_length is None or Tk <= train_length:
         return None
     keys_seen = torch.arange(Tk - Tq + 1, Tk + 1, device=device)[None]

@@ -42,7 +42,8 @@ def by_context(view: View, state: dict[str, Any], rt: Runtime) -> dict[str, floa
 
 def by_split(view: View, state: dict[str, Any], rt: Runtime) -> dict[str, float]:
     """A task's errors. The view's sizes say how many examples each split gets."""
-    task, figures = open_task(state["config"]), {}
+    task = open_task(state["config"])
+    figures: dict[str, float] = {}
     for split, count in zip(task.splits, view.sizes, strict=True):
         length = task.longest_trained if split == "id" else task.longest
         batches = (task.batch(split, 0, part) for part in contexts.batched(range(count), BATCH_TOKENS // length))

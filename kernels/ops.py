@@ -1,7 +1,7 @@
 """Both fast paths as one differentiable op, for autograd, torch.func and torch.compile.
 
-A back end offers `forward`, which returns the output and row statistics of its own, `backward` and `one_query`. The eager
-path may also keep tensors for backward. The gates decide how many, so a compiled call keeps none.
+A back end offers `forward`, which returns the output and row statistics of its own, `backward` and `one_query`.
+The eager path may also keep tensors for backward. The gates decide how many, so a compiled call keeps none.
 """
 
 import importlib

@@ -12,9 +12,7 @@ class Tiles(NamedTuple):
     far: int  # tokens per step in the far region, at most `block`
     stages: int = 3  # of the loops' pipelines; with two, a step waits for the loads that the last has only just begun
     warps: int = 4
-    forward_registers: int | None = (
-        None  # at most, for each thread; with 168, three programs can share a multiprocessor
-    )
+    forward_registers: int | None = None  # at most; with 168 for each thread, three programs fit a multiprocessor
 
 
 def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tiles]:

@@ -3,6 +3,7 @@
 import hashlib
 import random
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,7 @@ class Task(ABC):
     def tokenizer(self) -> Tokenizer:
         return Words(" ".join(self.words))
 
-    def batch(self, split: str, seed: int, numbers: range, grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    def batch(self, split: str, seed: int, numbers: Sequence[int], grown: float = 1) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets (B, T), with -1 where nothing is scored. The same arguments give the same examples."""
         size = max(min(self.smallest, self.options.task_size), int(self.options.task_size * grown))
         examples = [self.example(random.Random(f"{split} {seed} {n}"), split, size) for n in numbers]

@@ -13,7 +13,8 @@ EVERY_OPTION = "k_gate,q_pos,first_key,reach"
 REPORT = """
 import json, sys
 from nanocope.experiments.compile_report import Config, loops
-print(json.dumps([{name: loop._asdict() for name, loop in loops(Config(**case)).items()} for case in json.loads(sys.argv[1])]))
+reports = [loops(Config(**case)) for case in json.loads(sys.argv[1])]
+print(json.dumps([{name: loop._asdict() for name, loop in report.items()} for report in reports]))
 """
 
 

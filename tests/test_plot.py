@@ -21,7 +21,7 @@ from nanocope.analysis.curves import read_curves
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
 from nanocope.model import GPT, GPTConfig
-from nanocope.training import checkpoint, loading
+from nanocope.training import loading
 
 pytest_plugins = ["support"]
 Figure = pytest.importorskip("matplotlib.figure").Figure
