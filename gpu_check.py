@@ -31,7 +31,7 @@ from nanocope.cli import checks
 from nanocope.cli.errors import extra, require, run
 from nanocope.configurator import PathText, configure
 from nanocope.kernels import dispatch, gate, scratch_heads, self_check
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels.call import Variant
 from nanocope.kernels.tiles import Tiles, candidates
 from nanocope.training.logs import environment
 from nanocope.training.runtime import DeviceOptions, Runtime

@@ -10,7 +10,7 @@ from typing import Any
 
 from nanocope.analysis.units import bits_per_nat
 from nanocope.cli.errors import UserError, require, warn
-from nanocope.data.mixture import follow_move
+from nanocope.data.moved import follow_move
 from nanocope.training.feeding import Text
 
 Axes = tuple[str, str]  # the names of x and y

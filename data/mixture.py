@@ -5,13 +5,12 @@ import os
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 
 from nanocope.cli.errors import quote, require
 from nanocope.data.loader import Dataset, open_dataset
-from nanocope.data.tokenization import Tokenizer, same_tokenizer
+from nanocope.data.tokenization import Tokenizer
 
 WEIGHT = r":(-?\d+/[1-9]\d*|-?\d*\.?\d+(?:e-?\d+)?)"  # as in :3, :0.25, :1/4 and :1e-2
 
@@ -77,16 +76,18 @@ def open_mixture(name: str) -> Mixture:
     folders = [dataset.folder.resolve() for dataset, _ in weighted]
     require(len(set(folders)) == len(folders), f"dataset={name} names a folder twice; add up its weights")
     common = os.path.commonpath([folder.parent for folder in folders])
-    parts = []
-    for (dataset, weight), folder in zip(weighted, folders, strict=True):
-        first = weighted[0][0]
+    names = [folder.relative_to(common).as_posix() for folder in folders]
+    first, *others = [Part(name, weight, dataset) for name, (dataset, weight) in zip(names, weighted, strict=True)]
+    for part in others:
+        from nanocope.data.compatibility import same_tokenizer
+
+        ours, theirs = first.dataset, part.dataset
         require(
-            same_tokenizer(first.tokenizer.spec, dataset.tokenizer.spec),
-            f"the parts of a dataset must share a tokenizer, and those of {first.folder} and {dataset.folder} differ. "
-            f"Prepare the latter again with --tokenizer={quote(f'like:{first.folder}')}",
+            same_tokenizer(ours.tokenizer.spec, theirs.tokenizer.spec),
+            f"the parts of a dataset must share a tokenizer, and those of {ours.folder} and {theirs.folder} differ. "
+            f"Prepare the latter again with --tokenizer={quote(f'like:{ours.folder}')}",
         )
-        parts.append(Part(folder.relative_to(common).as_posix(), weight, dataset))
-    return Mixture(parts)
+    return Mixture([first, *others])
 
 
 def split_parts(name: str) -> list[tuple[str, Fraction]]:
@@ -110,23 +111,3 @@ def join_parts(parts: list[tuple[str, Fraction]]) -> str:
     if len(parts) == 1:
         return parts[0][0]
     return ",".join(f"{folder}:{weight}" for folder, weight in parts)
-
-
-def follow_move(name: str, run: Path) -> str:
-    """A run records its data by absolute path. If the project has moved since, find the data where it went."""
-    is_mixture = re.search(WEIGHT + "$", name)  # as join_parts writes one
-    parts = split_parts(name) if is_mixture else [(name, Fraction(1))]
-    moved = [(moved_folder(folder, run), weight) for folder, weight in parts]
-    return name if moved == parts else join_parts(moved)
-
-
-def moved_folder(name: str, run: Path) -> str:
-    """The longest end of a vanished path that names prepared data beside the run, above it, or here."""
-    folder = Path(name)
-    if folder.is_absolute() and not os.path.exists(folder):
-        for skipped in range(1, len(folder.parts)):
-            for base in *run.resolve().parents, Path.cwd():
-                candidate = base.joinpath(*folder.parts[skipped:])
-                if os.path.isdir(candidate) and any(candidate.glob("*.bin")):
-                    return str(candidate)
-    return name

@@ -1,9 +1,11 @@
 """One call of CoPE attention, as every back end takes it, and the checks of its arguments."""
 
 import operator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -65,6 +67,22 @@ class Call(NamedTuple):
             first_key=None if self.first_key is None else self.first_key[:, rows],
             power=None if self.power is None else self.power[:, rows],
         )
+
+
+class Variant(NamedTuple):
+    """All that decides which kernels a call runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_size: int
+    npos: int
+    backward: bool = True
+    decoding: bool = False  # there is one query
+    k_gate: bool = False  # this and the rest: is the argument given?
+    q_pos: bool = False
+    first_key: bool = False
+    power: bool = False
+    reach: bool = False
 
 
 def checked_call(
@@ -131,6 +149,12 @@ def no_autocast(device: torch.device) -> AbstractContextManager:
     if device.type == "meta" or not torch.is_autocast_enabled(device.type):
         return nullcontext()
     return torch.autocast(device.type, enabled=False)
+
+
+def isolated(work: Callable[[], Any]) -> Any:
+    """Run in a new thread, which none of the caller's modes reach: autocast, torch.func, a trace's fake tensors."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
 
 
 def empty_heads(x: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from nanocope.cli.errors import UserError, warn
-from nanocope.kernels import edits, ops, self_check
-from nanocope.kernels.call import Call
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels import edits, ops
+from nanocope.kernels.call import Call, Variant, isolated
 
 UNCHECKED = ("cpu", "meta")  # the devices on which the tests hold the eager path
 
@@ -76,7 +75,7 @@ def _fault(backend: str, variant: Variant, gate: str) -> str:
     """What is wrong with this back end, if anything. Nothing may wait for the GPU while a CUDA graph is captured."""
     key = backend, variant, gate
     if key not in _faults and not (variant.device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
-        _faults[key] = self_check.isolated(lambda: _tune_and_check(*key))
+        _faults[key] = isolated(lambda: _tune_and_check(*key))
     return _faults.get(key, "")
 
 
@@ -84,6 +83,8 @@ _faults: dict[tuple[str, Variant, str], str] = {}
 
 
 def _tune_and_check(backend: str, variant: Variant, gate: str) -> str:
+    from nanocope.kernels import self_check
+
     if backend == "triton" and variant.backward:
         from nanocope.kernels import tuning  # which imports Triton
 
@@ -108,7 +109,7 @@ def obstacle(variant: Variant) -> str:
     """Why the kernels cannot run, if they cannot."""
     if problem := _obstacle_of(variant.device, os.environ.get("TRITON_INTERPRET") == "1"):
         return problem
-    if variant.dtype not in self_check.TOLERANCE:
+    if variant.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"the kernels do not take {variant.dtype}"
     if variant.head_size > 128:
         return f"the kernels take head sizes up to 128, not {variant.head_size}"

@@ -13,7 +13,7 @@ from types import FunctionType
 from typing import Any
 
 from nanocope.kernels import gate
-from nanocope.kernels.self_check import isolated
+from nanocope.kernels.call import isolated
 
 PAPER = {"gate": "df1272dfe7bc", "equations": "a2060da57a9f"}  # the fingerprints of the code as it is released
 IMPLEMENTED = PAPER["equations"]  # after porting an edit to the fast paths, put its fingerprint here

@@ -1,48 +1,22 @@
 """Does a back end give the right answer on this device? It is compared with the eager path on the CPU, in float64."""
 
 import importlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from nanocope.cli.errors import UserError
 from nanocope.kernels import eager
-from nanocope.kernels.call import Call
+from nanocope.kernels.call import Call, Variant
 from nanocope.kernels.gate import in_torch
 from nanocope.kernels.ops import MODULES
 
 # The largest ‖got - ref‖ / ‖ref‖ allowed against float64, for the output and every gradient.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 RESULTS = ["out", "dq", "dk", "dv", "dpos_emb", "dk_gate", "dq_pos"]
-
-_Result = TypeVar("_Result")
-
-
-class Variant(NamedTuple):
-    """All that decides which kernels a call runs."""
-
-    device: torch.device
-    dtype: torch.dtype
-    head_size: int
-    npos: int
-    backward: bool = True
-    decoding: bool = False  # there is one query
-    k_gate: bool = False  # this and the rest: is the argument given?
-    q_pos: bool = False
-    first_key: bool = False
-    power: bool = False
-    reach: bool = False
-
-
-def isolated(work: Callable[[], _Result]) -> _Result:
-    """Run in a new thread, which none of the caller's modes reach: autocast, torch.func, a trace's fake tensors."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
 
 
 @contextmanager

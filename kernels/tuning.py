@@ -14,7 +14,7 @@ import triton
 
 from nanocope.cli.errors import warn
 from nanocope.kernels import scratch_heads, self_check, tiles, triton_launch
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels.call import Variant
 
 
 def tune(variant: Variant, gate: str) -> None:

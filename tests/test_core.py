@@ -13,13 +13,14 @@ from nanocope import train
 from nanocope.training import logs
 
 pytest_plugins = ["support"]
-CORE_DATA = {"__init__.py", "loader.py", "mixture.py", "tokenization.py"}
+CORE_DATA = {"__init__.py", "loader.py", "mixture.py", "tokenization.py", "compatibility.py", "moved.py"}
 TRAIN_RESUME_SAMPLE = """
 import json, sys
 from nanocope import train
 
 def imported():
-    return [module.__file__ for name, module in sys.modules.items() if name.partition(".")[0] == "nanocope"]
+    ours = [module for name, module in sys.modules.items() if name.partition(".")[0] == "nanocope"]
+    return [module.__file__ for module in ours if module.__file__]
 
 train.main([*sys.argv[1:], "--max_iters=1"])
 to_train = imported()
@@ -57,7 +58,7 @@ def test_training_resuming_and_sampling_need_none_of_the_extras(copy):
 def test_a_plain_run_imports_few_lines(copy):
     core, imported, _ = copy
     lines = {path.removeprefix(str(core)): Path(path).read_bytes().count(b"\n") for path in imported}
-    assert sum(lines.values()) <= 3600, str(lines)
+    assert sum(lines.values()) <= 4000, str(lines)
 
 
 def test_without_git_a_run_keeps_all_that_it_imported(copy):

@@ -11,8 +11,9 @@ from support import flags, load
 from nanocope import sample
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
+from nanocope.data.compatibility import require_same_tokenizer, same_tokenizer
 from nanocope.data.loader import open_dataset
-from nanocope.data.tokenization import characters, from_spec, named, require_same_tokenizer, same_tokenizer
+from nanocope.data.tokenization import characters, from_spec, named
 
 tokenizers = pytest.importorskip("tokenizers")
 pytest_plugins = ["support"]

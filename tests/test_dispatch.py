@@ -9,7 +9,7 @@ from op_cases import attention, doubled, draw, error
 from nanocope import cope
 from nanocope.cli.errors import UserError
 from nanocope.kernels import dispatch, eager, gate, self_check
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels.call import Variant
 from nanocope.model import GPT, GPTConfig
 from nanocope.training import backend
 

@@ -16,7 +16,8 @@ from tiktoken_ext import openai_public
 from nanocope import export, sample, train
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text, tokenization
-from nanocope.data.tokenization import Words, characters, named, same_tokenizer
+from nanocope.data.compatibility import same_tokenizer
+from nanocope.data.tokenization import Words, characters, named
 from nanocope.hf.tokenizer_json import backend_of
 
 pytestmark = pytest.mark.heavy

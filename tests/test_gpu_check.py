@@ -15,7 +15,7 @@ from support import ROOT, python
 
 from nanocope import gpu_check
 from nanocope.cli.errors import UserError
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels.call import Variant
 from nanocope.kernels.tiles import candidates
 
 pytest.importorskip("triton")

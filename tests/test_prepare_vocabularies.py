@@ -12,8 +12,9 @@ from test_data_support import DOCUMENTS, TEXT, contents, everything, files, json
 
 from nanocope.cli.errors import UserError
 from nanocope.data import bpe, prepare_text
+from nanocope.data.compatibility import require_same_tokenizer
 from nanocope.data.loader import open_dataset
-from nanocope.data.tokenization import EOT, require_same_tokenizer
+from nanocope.data.tokenization import EOT
 
 pytest.importorskip("tokenizers")
 pytest_plugins = ["test_data_support"]

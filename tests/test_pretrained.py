@@ -14,8 +14,9 @@ from nanocope import eval as evaluate
 from nanocope import sample, train
 from nanocope.cli.errors import UserError
 from nanocope.data import prepare_text
+from nanocope.data.compatibility import same_tokenizer
 from nanocope.data.loader import open_dataset
-from nanocope.data.tokenization import named, same_tokenizer
+from nanocope.data.tokenization import named
 
 pytestmark = pytest.mark.heavy
 pytest_plugins = ["hf_fixtures"]

@@ -4,7 +4,7 @@ import torch
 
 from nanocope import cope
 from nanocope.kernels import dispatch
-from nanocope.kernels.self_check import Variant
+from nanocope.kernels.call import Variant
 from nanocope.model import ModelOptions
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from nanocope.cli import checks
 from nanocope.data.mixture import open_mixture
-from nanocope.data.tokenization import for_run, require_same_tokenizer
+from nanocope.data.tokenization import from_spec
 from nanocope.model import GPT
 from nanocope.training import scoring
 from nanocope.training.runtime import Runtime
@@ -83,6 +83,8 @@ def open_data(config: dict[str, Any], saved: dict[str, Any] | None = None) -> Da
     else:
         data = Text(config)
     if saved:
+        from nanocope.data.compatibility import require_same_tokenizer
+
         name = config.get("task") or config["dataset"]
         require_same_tokenizer(saved["tokenizer"], data.tokenizer.spec, name, saved["source"])
     return data
@@ -95,5 +97,10 @@ def open_training_data(cfg: Any, saved: dict[str, Any]) -> Data:
     if isinstance(data, Text):
         data.mixture.check(cfg.block_size)
         cfg.dataset = data.mixture.absolute_name  # so that the run resumes from any folder
-        data.tokenizer = for_run(data.tokenizer.spec, saved.get("tokenizer"))
+        if saved:
+            from nanocope.data.compatibility import for_run
+
+            data.tokenizer = for_run(data.tokenizer.spec, saved["tokenizer"])
+        else:  # a new model has none of the settings of the one that the tokenizer came with
+            data.tokenizer = from_spec({key: x for key, x in data.tokenizer.spec.items() if key != "pretrained"})
     return data

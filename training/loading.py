@@ -12,7 +12,7 @@ import torch
 from nanocope import cope
 from nanocope.cli.errors import UserError, quote, require, warn
 from nanocope.configurator import PathText
-from nanocope.data.mixture import follow_move
+from nanocope.data.moved import follow_move
 from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training.checkpoint import VERSION, listed
 
