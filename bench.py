@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nanocope import cope, train
+from nanocope.analysis import scratch_heads
 from nanocope.cli import checks
 from nanocope.cli.errors import extra, require, run
 from nanocope.configurator import PathText, configure
-from nanocope.kernels import dispatch, scratch_heads
+from nanocope.kernels import dispatch
 from nanocope.model import GPT, GPTConfig, ModelOptions
 from nanocope.training.backend import attention_backend
 from nanocope.training.gates import gate_summary

@@ -26,11 +26,12 @@ import torch
 import torch._inductor.config
 
 from nanocope import bench, cope, train
+from nanocope.analysis import scratch_heads
 from nanocope.bench import BenchConfig, Row
 from nanocope.cli import checks
 from nanocope.cli.errors import extra, require, run
 from nanocope.configurator import PathText, configure
-from nanocope.kernels import dispatch, gate, scratch_heads, self_check
+from nanocope.kernels import dispatch, gate, self_check
 from nanocope.kernels.call import Variant
 from nanocope.kernels.tiles import Tiles, candidates
 from nanocope.training.logs import environment
@@ -70,8 +71,7 @@ def check_kernels(rt: Runtime, variant: Variant, option: Tiles | None = None, ed
 
     source = gate.translate((lambda logits: torch.sigmoid(2 * logits) ** 2) if edited else cope.gate)
     if option:
-        call, _ = self_check.inputs(variant, source)
-        triton_launch.tuned[triton_launch.kind_of(call.to(variant.dtype), rt.device)] = option
+        triton_launch.tuned[triton_launch.kind_of(variant)] = option
     try:
         errors = self_check.errors("triton", variant, source)
     except OutOfResources as error:

@@ -11,6 +11,22 @@ import torch
 from torch import Tensor
 
 
+class Variant(NamedTuple):
+    """All that decides which kernels a call runs."""
+
+    device: torch.device
+    dtype: torch.dtype
+    head_size: int
+    npos: int
+    backward: bool = True
+    decoding: bool = False  # there is one query
+    k_gate: bool = False  # this and the rest: is the argument given?
+    q_pos: bool = False
+    first_key: bool = False
+    power: bool = False
+    reach: bool = False
+
+
 class Call(NamedTuple):
     """`cope.equations` says what each of these means."""
 
@@ -41,6 +57,11 @@ class Call(NamedTuple):
             return False
         return type(self.q) is Tensor and not torch._C._are_functorch_transforms_active()
 
+    def variant(self, npos: int, backward: bool = True, decoding: bool = False) -> Variant:
+        given = [x is not None for x in (self.k_gate, self.q_pos, self.first_key, self.power, self.reach)]
+        head_size = operator.index(self.q.size(3))  # a constant, even when compiled
+        return Variant(self.q.device, self.q.dtype, head_size, npos, backward, decoding, *given)
+
     def to(self, dtype: torch.dtype) -> "Call":
         """With the heads in this dtype, and the table in float32 at least."""
         return self._replace(
@@ -67,22 +88,6 @@ class Call(NamedTuple):
             first_key=None if self.first_key is None else self.first_key[:, rows],
             power=None if self.power is None else self.power[:, rows],
         )
-
-
-class Variant(NamedTuple):
-    """All that decides which kernels a call runs."""
-
-    device: torch.device
-    dtype: torch.dtype
-    head_size: int
-    npos: int
-    backward: bool = True
-    decoding: bool = False  # there is one query
-    k_gate: bool = False  # this and the rest: is the argument given?
-    q_pos: bool = False
-    first_key: bool = False
-    power: bool = False
-    reach: bool = False
 
 
 def checked_call(

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import operator
 import os
 from typing import Any, NamedTuple
 
@@ -22,27 +21,13 @@ class Choice(NamedTuple):
 
 def backend_for(call: Call, impl: str, cope: str) -> tuple[str, str]:
     """The back end's name, and the gate as it takes it. `cope` names the module that has the equations."""
-    backend, gate = _constant_choice(
-        impl,
-        cope,
-        device=call.q.device,
-        dtype=call.q.dtype,
-        head_size=operator.index(call.q.size(3)),  # a constant, even when compiled
-        npos=ops.readable_rows(call),
-        backward=call.needs_grad,
-        decoding=call.decoding,
-        k_gate=call.k_gate is not None,
-        q_pos=call.q_pos is not None,
-        first_key=call.first_key is not None,
-        power=call.power is not None,
-        reach=call.reach is not None,
-    )
+    backend, gate = _constant_choice(impl, cope, *call.variant(ops.readable_rows(call), call.needs_grad, call.decoding))
     return ("reference" if call.q.numel() == 0 else backend), gate
 
 
 @torch.compiler.assume_constant_result  # torch.compile runs this while it traces, and keeps the answer
-def _constant_choice(impl: str, cope: str, **variant: Any) -> tuple[str, str]:
-    return choose(impl, cope, Variant(**variant)).name, "" if impl == "reference" else edits.gate_source(cope)[0]
+def _constant_choice(impl: str, cope: str, *variant: Any) -> tuple[str, str]:
+    return choose(impl, cope, Variant(*variant)).name, "" if impl == "reference" else edits.gate_source(cope)[0]
 
 
 def choose(impl: str, cope: str, variant: Variant) -> Choice:

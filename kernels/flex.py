@@ -1,8 +1,6 @@
 """Plain attention under a window, documents or padding, fused by FlexAttention. It skips the hidden tiles."""
 
-import functools
 import warnings
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,7 +20,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, first_key: Tensor) -> Tensor | No
     if torch.compiler.is_compiling():
         return _attention(q, k, v, first_key)
     try:
-        return _compiled()(q, k, v, first_key)  # uncompiled, FlexAttention makes T × T logits
+        return _compiled(q, k, v, first_key)  # uncompiled, FlexAttention makes T × T logits
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # as without Triton or a C compiler; torch's classes for these are private
@@ -42,9 +40,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, first_key: Tensor) -> Tensor:
     return flex_attention(q, k, v, block_mask=block_mask(first_key, k.size(2)), enable_gqa=True)  # type: ignore[return-value]
 
 
-@functools.cache
-def _compiled() -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
-    return torch.compile(_attention, fullgraph=True)
+_compiled = torch.compile(_attention, fullgraph=True)
 
 
 def block_mask(first_key: Tensor, Tk: int) -> BlockMask:

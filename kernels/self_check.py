@@ -24,6 +24,8 @@ def stop_on_a_crash(backend: str, device: torch.device) -> Iterator[None]:
     """After a stray access the GPU is dead, so falling back would only let a later op take the blame."""
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except Exception as failure:
         try:
             torch.ones(1, device=device).item()
@@ -45,7 +47,7 @@ def check(backend: str, variant: Variant, gate: str) -> str:
     try:
         with stop_on_a_crash(backend, variant.device):
             found = errors(backend, variant, gate)
-    except UserError:
+    except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as failure:  # the compiler's errors share no narrower class
         return f"{backend} attention failed with {_brief(failure)}"
@@ -70,10 +72,10 @@ def errors(backend: str, variant: Variant, gate: str) -> dict[str, float]:
     return {name: float((got[name] - x).norm() / x.norm().clamp(min=1e-6)) for name, x in expected.items()}
 
 
-def inputs(variant: Variant, gate: str) -> tuple[Call, Tensor]:
+def inputs(variant: Variant, gate: str, Tk: int = 0) -> tuple[Call, Tensor]:
     """A call on the CPU, in which two heads share their keys, and the gradient of its output."""
     D, P = variant.head_size, min(variant.npos, 1024)  # a larger table runs the same code
-    Tk = min(1024, 128 * (2 + P // 48)) + 37  # the largest tiles get a far region, and the last block is ragged
+    Tk = Tk or min(1024, 128 * (2 + P // 48)) + 37  # the largest tiles get a far region, and the last is ragged
     Tq = 1 if variant.decoding else Tk
     generator = torch.Generator().manual_seed(0)  # leaves the run's own random numbers alone
     q, q_pos, dout = torch.randn(3, 1, 4, Tq, D, generator=generator, dtype=torch.float32)

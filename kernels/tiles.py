@@ -23,10 +23,12 @@ def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tile
         return [Tiles(32 if head_size <= 64 or arch in (80, 90, 100) else 16, 16, 16, 16, stages=1)]
     if isinstance(arch, str):  # AMD has 64 KB of shared memory
         return [Tiles(64, 32 if head_size <= 64 else 16, 16, 32, stages=2)]
+    if 100 <= arch < 120:  # before 3.9, Triton cannot pipeline a loop around our PTX for these
+        return [Tiles(64, 32, 32 if head_size <= 64 else 16, 64, stages=1)]
     if head_size > 64:
         short, tall = Tiles(64, 32, 16, 32), Tiles(128, 32, 16, 32, warps=8)
         consumer = [Tiles(64, 16, 16, 16)]  # for 99 KB of shared memory
-        return {80: [tall, short], 90: [short, tall._replace(band=32)], 100: [short]}.get(arch, consumer)
+        return {80: [tall, short], 90: [short, tall._replace(band=32)]}.get(arch, consumer)
     if arch == 90:
         return [
             Tiles(64, 64, 32, 64, forward_registers=168),  # the fewest instructions

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from nanocope.kernels.triton_tile import LOG2E
+from nanocope.kernels.triton_tile import LOG2E  # noqa: F401 (the gate's lines read it)
 
 inf = tl.constexpr(float("inf"))
 
@@ -25,21 +25,12 @@ def sigmoid2(PTX: tl.constexpr, x2: tl.tensor) -> tl.tensor:
         return 1 / y
 
 
-@triton.jit
-def sigmoid(PTX: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return sigmoid2(PTX, x * LOG2E)
-
-
-@triton.jit
-def sigmoid_slope(g: tl.tensor) -> tl.tensor:
-    return g - g * g
-
-
 @functools.cache
 def in_triton(source: str) -> Any:
     """A function from base-2 logits to the gates and their slopes. What a kernel does not use is compiled out."""
     source = re.sub(r"\b(exp|log|where|zeros_like)\(", r"tl.\1(", source)
-    source = source.replace("sigmoid(x)", "sigmoid2(PTX, x2)").replace("sigmoid(", "sigmoid(PTX, ")
+    source = source.replace("sigmoid(x)", "sigmoid2(PTX, x2)").replace("sigmoid(", "sigmoid2(PTX, LOG2E * ")
+    source = re.sub(r"sigmoid_slope\((\w+)\)", r"(\1 - \1 * \1)", source)
     # Triton's cache knows a constant function only by its name.
     name = "gate_" + hashlib.sha256(source.encode() + Path(__file__).read_bytes()).hexdigest()[:16]
     lines = [f"def {name}(x2, PTX: tl.constexpr):", "x = x2 * (1 / LOG2E)", *source.splitlines(), "return g, slope\n"]

@@ -11,21 +11,21 @@ from pathlib import Path
 
 import torch
 import triton
+from torch import Tensor
 
 from nanocope.cli.errors import warn
-from nanocope.kernels import scratch_heads, self_check, tiles, triton_launch
+from nanocope.kernels import self_check, tiles, triton_launch
 from nanocope.kernels.call import Variant
 
 
 def tune(variant: Variant, gate: str) -> None:
     """Have the launcher take the fastest tiles that are right, for calls of this kind."""
-    call, _ = self_check.inputs(variant, gate)
-    kind = triton_launch.kind_of(call.to(variant.dtype), variant.device)
-    options = tiles.candidates(kind.arch, kind.dtype, kind.head_size)
+    kind = triton_launch.kind_of(variant)
+    options = tiles.candidates(triton_launch.arch_of(kind.device), kind.dtype, kind.head_size)
     if len(options) == 1 or kind in triton_launch.tuned or os.environ.get("NANOCOPE_TUNE") == "0":
         return
 
-    key = json.dumps([torch.cuda.get_device_name(variant.device), triton.__version__, str(kind), options])
+    key = json.dumps([torch.cuda.get_device_name(variant.device), triton.__version__, str(kind[1:]), options])
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nanocope")
     path = folder / f"tiles-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     with contextlib.suppress(OSError, ValueError, IndexError):  # there is none, or it is damaged
@@ -36,12 +36,12 @@ def tune(variant: Variant, gate: str) -> None:
     times = {}
     for number, option in enumerate(options):
         triton_launch.tuned[kind] = option
-        if self_check.check("triton", variant, gate):  # some do not fit the card
-            continue
         try:
-            with self_check.stop_on_a_crash("triton", variant.device):
-                times[number] = milliseconds(variant, gate)
+            if not self_check.check("triton", variant, gate):  # some do not fit the card
+                with self_check.stop_on_a_crash("triton", variant.device):
+                    times[number] = milliseconds(variant, gate)
         except torch.OutOfMemoryError:  # the next process will try again
+            triton_launch.tuned[kind] = options[0]
             return
     fastest = min(times, key=times.__getitem__, default=0)
     triton_launch.tuned[kind] = options[fastest]
@@ -51,19 +51,12 @@ def tune(variant: Variant, gate: str) -> None:
 
 
 def milliseconds(variant: Variant, gate: str) -> float:
-    """Both passes, on gates like real heads', and enough of them to fill a large card many times."""
-    shape = 8, 12, 1024, variant.head_size
-    q, k, v = scratch_heads.draw("sparse", shape, variant.device)
-    small, _ = self_check.inputs(variant, gate)
-    call = small._replace(
-        q=q,
-        k=k,
-        v=v,
-        pos_emb=small.pos_emb.to(variant.device),
-        k_gate=k if variant.k_gate else None,
-        q_pos=q if variant.q_pos else None,
-        first_key=q.new_zeros(8, 1024, dtype=torch.int64) if variant.first_key else None,
-    ).to(variant.dtype)
+    """Both passes, on enough heads to fill a large card many times."""
+    call, _ = self_check.inputs(variant, gate, Tk=1024)
+    call.q[..., 0] *= 2  # which shuts every other head, so that most tiles are in the band, as with real heads
+    heads = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor) and name != "pos_emb"}
+    batch = {name: torch.cat([x.to(variant.device)] * 24) for name, x in heads.items()}
+    call = call._replace(**batch, pos_emb=call.pos_emb.to(variant.device)).to(variant.dtype)
 
     def both_passes() -> None:
         triton_launch.backward(call, gate, call.v, *triton_launch.forward(call, gate))

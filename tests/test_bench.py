@@ -9,9 +9,9 @@ import torch
 from support import TEXT, flags
 
 from nanocope import bench, cope, train
+from nanocope.analysis import scratch_heads
 from nanocope.cli.errors import UserError
 from nanocope.experiments import save_heads
-from nanocope.kernels import scratch_heads
 from nanocope.training import loading
 from nanocope.training.gates import gate_summary
 from nanocope.training.runtime import DeviceOptions, Runtime

@@ -281,6 +281,27 @@ def test_an_unfinished_search_is_not_kept(card, launcher, monkeypatch, tmp_path,
     assert card == [0] and not list(tmp_path.glob("nanocope/*"))
 
 
+def test_a_card_that_is_short_of_memory_is_not_taken_for_a_wrong_kernel(card, launcher, monkeypatch, tmp_path):
+    monkeypatch.setattr(launcher, "forward", fail_with(torch.OutOfMemoryError()))
+    with pytest.raises(torch.OutOfMemoryError):
+        choose(variant=HALF)
+    assert not dispatch._faults and not list(tmp_path.glob("nanocope/*"))
+
+
+def test_the_tuner_times_a_large_call_of_the_kind_that_it_tunes(launcher, monkeypatch):
+    from nanocope.kernels import tuning
+
+    calls, variant = [], HALF._replace(k_gate=True, q_pos=True, first_key=True, reach=True)
+    monkeypatch.setattr(launcher, "forward", lambda call, _: [])
+    monkeypatch.setattr(launcher, "backward", lambda call, *_: calls.append(call))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr("triton.testing.do_bench", lambda job, **_: job())
+    tuning.milliseconds(variant, SIGMOID)
+    (call,) = calls
+    assert call.variant(variant.npos) == variant and call.q.shape[:3] == (24, 4, 1024)
+    assert cope.make_call(*call[:6], first_key=call.first_key).q is call.q  # its shapes fit together
+
+
 def test_a_damaged_or_unwritable_cache_costs_only_time(card, launcher, monkeypatch, tmp_path):
     tuned_in_a_new_process(launcher)
     (path,) = tmp_path.glob("nanocope/*")

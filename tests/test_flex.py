@@ -54,7 +54,7 @@ def test_a_compiled_model_takes_flex_in_one_graph(masked):
 
 
 def test_without_a_compiler_it_warns_once_and_takes_the_mask(masked, monkeypatch):
-    def fail():
+    def fail(*_):
         raise RuntimeError("no Triton\nand a long story")
 
     model, idx, expected = masked

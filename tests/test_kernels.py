@@ -27,7 +27,9 @@ def use_tiles(launcher, monkeypatch):
         monkeypatch.setattr(launcher, "plan_for", lambda call, source: plan(call, tiles, source))
 
     def plan(call, tiles, source):
-        return launcher.make_plan(launcher.kind_of(call, call.q.device), tiles, source)
+        return launcher.make_plan(
+            launcher.arch_of(call.q.device), launcher.kind_of(call.variant(call.pos_emb.size(-2))), tiles, source
+        )
 
     return use_tiles
 
@@ -268,5 +270,6 @@ def test_decoding_merges_more_parts_than_a_program_takes_at_once(launcher, devic
 
 @interpreted
 def test_the_bare_interpreter_refuses_bfloat16():
+    pytest.importorskip("nanocope.kernels.triton_launch").make_plan.cache_clear()
     with pytest.raises(ValueError, match="interpreter gets torch.bfloat16 wrong"):
         run(draw(4), torch.bfloat16)

@@ -83,7 +83,7 @@ def test_without_a_usable_package_the_advice_names_the_versions_that_we_declare(
     path = save("a.txt", TEXT)
     prepared = text(path, "--tokenizer=bpe:300")
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    (declared,) = (name for name in extras["hf"] if name.startswith("tokenizers"))
+    (declared,) = (name for name in extras["test"] if name.startswith("tokenizers"))
     monkeypatch.setitem(sys.modules, "tokenizers", version and SimpleNamespace(__version__=version))
     with pytest.raises(UserError, match=f'pip install "{declared}"'):
         text(path, "--tokenizer=bpe:300")
