@@ -16,7 +16,6 @@ from torch.autograd import forward_ad
 
 from nanocope.kernels.call import Call, empty_heads, no_autocast
 
-MODULES = {"triton": "nanocope.kernels.triton_launch", "eager": "nanocope.kernels.eager"}  # Triton is imported late
 _NO_TANGENTS = 'forward-mode derivatives of CoPE attention (jvp, jacfwd, hessian) need impl="reference"'
 
 
@@ -32,10 +31,15 @@ def attention(call: Call, gate: str, backend: str) -> Tensor:
         return _FORWARD[backend](*call, gate, False)[0]
     if call.decoding:
         with no_autocast(call.q.device):
-            return importlib.import_module(MODULES[backend]).one_query(call, gate)
+            return module_of(backend).one_query(call, gate)
     # A CPU has memory to spare, unless ranks share it: they split a window in order to save some.
     keep = needs_grad and backend == "eager" and call.q.is_cpu and not (dist.is_available() and dist.is_initialized())
     return _Attention.apply(*call, gate, keep, backend)[0]
+
+
+def module_of(backend: str) -> Any:
+    """Triton is imported late."""
+    return importlib.import_module(f"nanocope.kernels.{'triton_launch' if backend == 'triton' else backend}")
 
 
 def readable_rows(call: Call) -> int:
@@ -58,12 +62,12 @@ def _define_ops(backend: str, tags: tuple[torch.Tag, ...], empty: Callable[[Tens
     def forward(*inputs: Any) -> list[Tensor]:
         *call, gate, keep = inputs
         with no_autocast(call[0].device):
-            return importlib.import_module(MODULES[backend]).forward(Call(*call), gate, *([keep] if keep else []))
+            return module_of(backend).forward(Call(*call), gate, *([keep] if keep else []))
 
     def backward(dout: Tensor, saved: list[Tensor], *inputs: Any) -> list[Tensor]:
         *call, gate = inputs
         with no_autocast(dout.device):
-            grads = importlib.import_module(MODULES[backend]).backward(Call(*call), gate, dout, *saved)
+            grads = module_of(backend).backward(Call(*call), gate, dout, *saved)
         return [dout.new_empty(0) if grad is None else grad for grad in grads]
 
     def forward_shapes(q: Tensor, *_: Any) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Does a back end give the right answer on this device? It is compared with the eager path on the CPU, in float64."""
 
-import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
@@ -12,7 +11,7 @@ from nanocope.cli.errors import UserError
 from nanocope.kernels import eager
 from nanocope.kernels.call import Call, Variant
 from nanocope.kernels.gate import in_torch
-from nanocope.kernels.ops import MODULES
+from nanocope.kernels.ops import module_of
 
 # The largest ‖got - ref‖ / ‖ref‖ allowed against float64, for the output and every gradient.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
@@ -67,7 +66,7 @@ def errors(backend: str, variant: Variant, gate: str) -> dict[str, float]:
         found = [out.cpu() * (dout != 0), *grads]  # without the rows that have no single right answer
         return {name: x.cpu().double() for name, x in zip(RESULTS, found, strict=False) if x is not None}
 
-    got = results(importlib.import_module(MODULES[backend]), variant.device, variant.dtype)
+    got = results(module_of(backend), variant.device, variant.dtype)
     expected = results(eager, torch.device("cpu"), torch.float64)
     return {name: float((got[name] - x).norm() / x.norm().clamp(min=1e-6)) for name, x in expected.items()}
 
