@@ -6,7 +6,7 @@
 # Memory of a rank, which holds 32,768 / 4 = 8,192 tokens in bfloat16, as worked out and not measured:
 #   weights, gradients, optimizer and half-precision copies: 322M x 18 bytes                 5.8 GB
 #   activations: 24 layers x 8,192 tokens x 50 x 1,024 bytes                                10.1 GB
-#   the last rank's gathered keys and values: 24 x 32,768 x 2 x 256 x 2 bytes                0.8 GB
+#   gathered keys and values: 24 x 32,768 x 2 x 256 x 2 bytes                                0.8 GB
 #   one chunk of logits, 2 ** 27 x 10 bytes, and the output layer's float32 gradient         1.6 GB
 # That is about 18 GB. With sequence_parallel=1 it would be about 48 GB.
 out_dir = "out-code-32k"

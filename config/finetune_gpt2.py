@@ -1,4 +1,5 @@
 # Teach GPT-2 CoPE on Tiny Shakespeare, in a few minutes on a CPU. Add --pos=abs for the same without CoPE.
+#   pip install -e ".[hf]"
 #   python data/prepare_text.py --source=shakespeare --out_dir=data/shakespeare
 #   python train.py config/finetune_gpt2.py
 out_dir = "out-finetune-gpt2"
