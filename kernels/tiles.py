@@ -26,9 +26,8 @@ def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tile
     if 100 <= arch < 120:  # before 3.9, Triton cannot pipeline a loop around our PTX for these
         return [Tiles(64, 32, 32 if head_size <= 64 else 16, 64, stages=1)]
     if head_size > 64:
-        short, tall = Tiles(64, 32, 16, 32), Tiles(128, 32, 16, 32, warps=8)
-        consumer = [Tiles(64, 16, 16, 16)]  # for 99 KB of shared memory
-        return {80: [tall, short], 90: [short, tall._replace(band=32)]}.get(arch, consumer)
+        roomy = {80: [Tiles(64, 32, 16, 32)], 90: [Tiles(64, 32, 16, 32), Tiles(128, 32, 32, 32, warps=8)]}
+        return roomy.get(arch, [Tiles(64, 16, 16, 16)])  # the others have 99 KB of shared memory
     if arch == 90:
         return [
             Tiles(64, 64, 32, 64, forward_registers=168),  # the fewest instructions

@@ -29,7 +29,8 @@ def sigmoid2(PTX: tl.constexpr, x2: tl.tensor) -> tl.tensor:
 def in_triton(source: str) -> Any:
     """A function from base-2 logits to the gates and their slopes. What a kernel does not use is compiled out."""
     source = re.sub(r"\b(exp|log|where|zeros_like)\(", r"tl.\1(", source)
-    source = source.replace("sigmoid(x)", "sigmoid2(PTX, x2)").replace("sigmoid(", "sigmoid2(PTX, LOG2E * ")
+    source = source.replace("sigmoid(x)", "sigmoid2(PTX, x2)")
+    source = re.sub(r"sigmoid\((.*?)\)", r"sigmoid2(PTX, \1 * LOG2E)", source)
     source = re.sub(r"sigmoid_slope\((\w+)\)", r"(\1 - \1 * \1)", source)
     # Triton's cache knows a constant function only by its name.
     name = "gate_" + hashlib.sha256(source.encode() + Path(__file__).read_bytes()).hexdigest()[:16]
