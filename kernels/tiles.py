@@ -6,7 +6,7 @@ import torch
 
 
 class Tiles(NamedTuple):
-    block: int  # tokens that a program owns; the band ends on a multiple of it
+    block: int  # tokens that a program owns; the band ends on a multiple of it. 128 would have too many lines
     forward_band: int  # keys per step in the forward pass's band: from `band` to `block`
     band: int  # the same in the backward pass
     far: int  # tokens per step in the far region, at most `block`
@@ -25,14 +25,12 @@ def candidates(arch: int | str, dtype: torch.dtype, head_size: int) -> list[Tile
         return [Tiles(64, 32 if head_size <= 64 else 16, 16, 32, stages=2)]
     if 100 <= arch < 120:  # before 3.9, Triton cannot pipeline a loop around our PTX for these
         return [Tiles(64, 32, 32 if head_size <= 64 else 16, 64, stages=1)]
-    if head_size > 64:
-        roomy = {80: [Tiles(64, 32, 16, 32)], 90: [Tiles(64, 32, 16, 32), Tiles(128, 32, 32, 32, warps=8)]}
-        return roomy.get(arch, [Tiles(64, 16, 16, 16)])  # the others have 99 KB of shared memory
+    if head_size > 64:  # the other cards have 99 KB of shared memory
+        return [Tiles(64, 32, 16, 32) if arch in (80, 90) else Tiles(32, 32, 16, 32, warps=2)]
     if arch == 90:
         return [
             Tiles(64, 64, 32, 64, forward_registers=168),  # the fewest instructions
             Tiles(64, 32, 32, 64, forward_registers=168),  # less shared memory, so more programs at once
             Tiles(64, 32, 32, 32, forward_registers=128),
-            Tiles(128, 32, 32, 64, warps=8),  # half the atomics, but a wider band
         ]
     return [Tiles(64, 32, 32, 32), Tiles(64, 32, 16, 32), Tiles(64, 32, 32, 64)]

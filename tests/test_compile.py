@@ -1,9 +1,13 @@
 """The kernels compile for real GPUs, fit them and load ahead. This needs no device."""
 
+import itertools
 import json
 
 import pytest
+import torch
 from support import python
+
+from nanocope.kernels.tiles import candidates
 
 triton = pytest.importorskip("triton")
 
@@ -33,6 +37,11 @@ def report(*cases):
 def test_the_main_case_compiles_and_fits():
     (loops,) = report({"arch": 90})
     assert {"band forward", "band backward", "far forward", "far dq", "far dk dv"} <= loops.keys()
+
+
+def test_every_candidates_lines_fit_the_48_kb_that_a_kernel_may_declare():
+    cases = itertools.product(SHARED_MEMORY, (torch.bfloat16, torch.float32), (64, 128))
+    assert max(tiles.block for case in cases for tiles in candidates(*case)) * 64 * 8 <= 48 * 1024
 
 
 # What follows holds a compiler to figures, so it names the releases of Triton that were measured.
