@@ -264,7 +264,7 @@ def test_the_band_is_no_wider_than_it_must_be(watch, tiny_tiles, logit, npos, ma
 @pytest.mark.parametrize("gates", ["shut", pytest.param("typical", marks=heavy)])
 def test_decoding_merges_more_parts_than_a_program_takes_at_once(launcher, device, gates):
     x = draw(1, 4200, D=16, npos=16, logits=GATES[gates])
-    x["k"][0, 0, 0, 1:] = x["q"][0, 0, 0, 1:]  # the largest logit comes last, so all before it must be scaled down
+    x["k"][0, 0, 0, 1:] = 3 * x["q"][0, 0, 0, 1:]  # the largest logit comes last, so all before it are scaled down
     out = attention({name: t.to(device) for name, t in x.items()}, "triton", train_length=64)
     assert error(out.cpu(), attention(doubled(x), "reference", train_length=64)) < BOUNDS[torch.float32]
 
