@@ -261,7 +261,7 @@ def test_the_band_is_no_wider_than_it_must_be(watch, tiny_tiles, logit, npos, ma
     assert reads[0] - reads[1] == 2 * band_tiles * 16 * 16  # a tile of k_gate, in each pass
 
 
-@pytest.mark.parametrize("gates", ["shut", pytest.param("typical", marks=heavy)])
+@pytest.mark.parametrize("gates", ["shut", "typical"])
 def test_decoding_merges_more_parts_than_a_program_takes_at_once(launcher, device, gates):
     x = draw(1, 4200, D=16, npos=16, logits=GATES[gates])
     x["k"][0, 0, 0, 1:] = 3 * x["q"][0, 0, 0, 1:]  # the largest logit comes last, so all before it are scaled down
