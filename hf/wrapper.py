@@ -16,7 +16,7 @@ from nanocope import cope, model
 from nanocope.cli.errors import require
 from nanocope.model import GPT, GPTConfig, KVCache
 
-RELEASED_CODE = "ca9d86d6fe74"  # code_hash() of this release, which also loads the exports of all earlier ones
+RELEASED_CODE = "c1161f385c62"  # code_hash() of this release, which also loads the exports of all earlier ones
 NOT_IMPLEMENTED = "inputs_embeds", "output_attentions", "output_hidden_states", "shift_labels"
 
 
