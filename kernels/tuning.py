@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -55,7 +56,7 @@ def milliseconds(variant: Variant, gate: str) -> float:
     call, _ = self_check.inputs(variant, gate, Tk=1024)
     call.q[..., 0] *= 2  # which shuts every other head, so that most tiles are in the band, as with real heads
     heads = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor) and name != "pos_emb"}
-    batch = {name: torch.cat([x.to(variant.device)] * 24) for name, x in heads.items()}
+    batch: dict[str, Any] = {name: torch.cat([x.to(variant.device)] * 24) for name, x in heads.items()}
     call = call._replace(**batch, pos_emb=call.pos_emb.to(variant.device)).to(variant.dtype)
 
     def both_passes() -> None:
