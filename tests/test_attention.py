@@ -88,6 +88,13 @@ def test_accuracy(impl, device, dtype, gates):
     check(draw(330, npos=64, logits=GATES[gates]), dtype, impl, device)
 
 
+@pytest.mark.parametrize("logit", [5, -5])
+@sweep
+def test_counts_near_a_whole_position_keep_their_small_share(impl, device, logit):
+    """With two positions, that share is all of the table's gradient."""
+    check(draw(12, D=16, npos=2, B=4, logits=(logit, logit)), torch.float16, impl, device)
+
+
 @every_dtype
 @sweep
 def test_separate_gate_keys_and_a_table_per_head(impl, device, dtype):

@@ -46,7 +46,7 @@ def test_every_candidates_lines_fit_the_48_kb_that_a_kernel_may_declare():
 
 # What follows holds a compiler to figures, so it names the releases of Triton that were measured.
 SLACK = {"3.6": 1.1, "3.8": 1.0, "3.9": 1.1}
-SPILLED = {"3.6": 8, "3.8": 0, "3.9": 48}  # bytes, which the query kernel parks before its band and fetches after
+SPILLED = {"3.6": 0, "3.8": 0, "3.9": 24}  # bytes, which the query kernel parks before its band and fetches after
 version = triton.__version__.rpartition(".")[0]
 measured = pytest.mark.skipif(version not in SLACK, reason=f"Triton {version} has not been measured")
 
