@@ -28,7 +28,7 @@ def lines(tmp_path_factory):
     "world, split, keys",
     [
         (2, 2, dict(cope_gate="separate", recompute=True, pos="cope+rope", mask_documents=True, block_size=14, npos=3)),
-        pytest.param(4, 2, dict(mask_documents=True, n_kv_head=1, optimizer="muon"), marks=pytest.mark.heavy),
+        pytest.param(4, 2, dict(mask_documents=True, n_kv_head=1, optimizer="muon", npos=4), marks=pytest.mark.heavy),
         pytest.param(
             2, 2, dict(pos="rel", window=9, train_length=4, rel_max=3, learning_rate=3e-3), marks=pytest.mark.heavy
         ),
